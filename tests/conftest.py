@@ -1,9 +1,13 @@
 import contextlib
+import gc
+import os
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support.server import Server
+from support.parking import store_proof
+from support.server import Server, SharedServer
 
 from jupyter_gpu_guard.simulator import Simulator
 from jupyter_gpu_guard.units import GIB
@@ -20,6 +24,22 @@ settings.load_profile("seeded")
 # A shell's background job ignores SIGINT, and so would each process that the tests interrupt.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Here and not in `support`, because the benchmarks must measure a server as users have it.
+HIDDEN = str(Path(__file__).parent / "support" / "hidden")
+if HIDDEN not in (_paths := os.environ.get("PYTHONPATH", "").split(os.pathsep)):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [HIDDEN, *_paths]))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "start_server" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks JupyterHub, Schemathesis and the rest.
 
 
 @pytest.fixture
@@ -45,3 +65,39 @@ def start_server(tmp_path):
 @pytest.fixture
 def server(start_server, simulator):
     return start_server(simulator)
+
+
+@pytest.fixture(scope="session")
+def spare_servers():
+    """The shared servers that no test is using, by their number of GPUs and their arguments."""
+    servers = {}
+    yield servers
+    for server in servers.values():
+        server.stop()
+
+
+@pytest.fixture
+def share_server(spare_servers, tmp_path_factory):
+    """Borrow a server with GPUs of 11 GiB and a parking proof, which other tests get afterwards."""
+    with contextlib.ExitStack() as stack:
+
+        def give_back(key, server):
+            print(server.log)
+            try:
+                server.reset()
+            except BaseException:
+                server.stop()
+                raise
+            spare_servers[key] = server
+
+        def share(*arguments, gpus=1):
+            key = (gpus, *arguments)
+            if not (server := spare_servers.pop(key, None)):
+                home = tmp_path_factory.mktemp("shared")
+                store_proof(home)
+                simulator = Simulator(home / "simulator", gpu_bytes=[11 * GIB] * gpus)
+                server = SharedServer(home, simulator, *arguments)
+            stack.callback(give_back, key, server)
+            return server
+
+        yield share

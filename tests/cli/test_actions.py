@@ -3,7 +3,7 @@ import signal
 import psutil
 import pytest
 from support.cells import CONTEXT, hold, take
-from support.parking import proven
+from support.parking import store_proof
 
 from jupyter_gpu_guard.units import GIB
 
@@ -38,7 +38,8 @@ def test_what_loses_work_asks_first(cli, server, simulator):
 def test_a_kernel_is_parked_and_resumed_with_room_and_after_its_server_dies(
     cli, start_server, simulator
 ):
-    server = proven(start_server(simulator, "--GpuGuard.allow_park=True"))
+    store_proof(cli.directory / "home")
+    server = start_server(simulator, "--GpuGuard.allow_park=True")
     notebook = server.notebook("finetune.ipynb")
     notebook.run(hold(8))
     server.holder("finetune.ipynb", where=lambda holder: "park" in holder["actions"])

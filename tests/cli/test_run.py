@@ -3,7 +3,7 @@ import sys
 
 import pytest
 from support.cells import CONTEXT, hold, holding_script, take
-from support.parking import proven
+from support.parking import store_proof
 
 from jupyter_gpu_guard.cli.room import Need
 from jupyter_gpu_guard.model import Gpu
@@ -92,7 +92,8 @@ def test_commands_that_wait_together_take_turns(cli):
 
 
 def test_idle_kernels_are_released_and_then_parked_only_when_asked(cli, start_server, simulator):
-    server = proven(start_server(simulator, "--GpuGuard.allow_park=True"))
+    store_proof(cli.directory / "home", sizes=("11 GiB", "6 GiB"))
+    server = start_server(simulator, "--GpuGuard.allow_park=True")
     notebook = server.notebook("finetune.ipynb")
     notebook.run(hold(3, cache=6))
     server.holder("finetune.ipynb", where=lambda holder: "park" in holder["actions"])

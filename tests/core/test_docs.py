@@ -35,7 +35,8 @@ def test_a_page_names_only_real_settings_and_links_only_to_what_exists(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_api_page_s_example_runs(server):
+def test_the_api_page_s_example_runs(share_server):
+    server = share_server()
     server.notebook("A.ipynb").run(hold(1, cache=2))
     server.holder("A.ipynb", state="idle")
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.S)[1]

@@ -3,28 +3,14 @@
 import pytest
 from diagnosis.machines import TENSORFLOW_HANDLE
 from support.cells import hold, holding_script, take
-from support.server import Server
 from support.waiting import eventually
-
-from jupyter_gpu_guard.simulator import Simulator
-from jupyter_gpu_guard.units import GIB
 
 CONVOLVE = f"{take('x', 0.01)}\ntorch.nn.functional.conv2d(x, x)"
 
 
-@pytest.fixture(scope="module")
-def shared_server(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("diagnosis")
-    with Server(directory / "home", Simulator(directory / "machine", [11 * GIB])) as server:
-        yield server
-
-
 @pytest.fixture
-def server(shared_server):
-    yield shared_server
-    for kernel in shared_server.jupyter("GET", "kernels"):
-        shared_server.jupyter("DELETE", f"kernels/{kernel['id']}")
-    eventually(lambda: shared_server.simulator.used_bytes() == 0)
+def server(share_server):
+    return share_server()
 
 
 def ready(server, path):

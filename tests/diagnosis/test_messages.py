@@ -49,7 +49,13 @@ def cause_of(text, facts):
     return finding.cause if finding else "none"
 
 
-@pytest.mark.parametrize("paste", PASTED.values(), ids=PASTED)
+@pytest.mark.parametrize(
+    "paste",
+    [
+        pytest.param(paste, id=name, marks=() if name == "as printed" else pytest.mark.slow)
+        for name, paste in PASTED.items()
+    ],
+)
 def test_each_message_gets_its_cause(paste):
     wrong = {
         text: (cause, group["cause"])
@@ -65,14 +71,19 @@ def test_nobody_is_blamed_on_a_gpu_with_room():
     assert blaming == []
 
 
-def test_a_full_gpu_does_not_take_the_blame_from_a_message_that_names_its_cause():
-    decided = [text for text in TEXTS if (m := recognise(text)) and m.signature.judge == "text"]
+@pytest.fixture(scope="module")
+def signature_of():
+    return {text: match.signature for text in TEXTS if (match := recognise(text))}
+
+
+def test_a_full_gpu_does_not_take_the_blame_from_a_message_that_names_its_cause(signature_of):
+    decided = [text for text, signature in signature_of.items() if signature.judge == "text"]
     assert len(decided) > 50
     assert [text for text in decided if diagnose(text, CROWDED).holders] == []
 
 
-def test_every_signature_has_a_message():
-    matched = [match.signature for match in map(recognise, TEXTS) if match]
+def test_every_signature_has_a_message(signature_of):
+    matched = signature_of.values()
     assert [signature.patterns[0] for signature in SIGNATURES if signature not in matched] == []
 
 

@@ -155,9 +155,11 @@ def running_hub(*, unix_users=False, users=(), activity_interval=300):
             directory.chmod(0o755)
             public = PublicPython(directory / "python")
             python = str(public.executable)
+            inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+            paths = [public.frameworks, *(public.expose(Path(path)) for path in inherited)]
             for environment in environments.values():
                 environment["LD_LIBRARY_PATH"] += f"{os.pathsep}{public.library_path}"
-                environment["PYTHONPATH"] = str(public.frameworks)
+                environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
             for name in hub.names.values():
                 stack.enter_context(unix_user(name, directory / "home" / name))
 

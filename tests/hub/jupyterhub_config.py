@@ -1,6 +1,7 @@
 """The example's configuration, moved to free ports, simulated GPUs and passwordless users."""
 
 import json
+import os
 import runpy
 from pathlib import Path
 from unittest import mock
@@ -73,6 +74,7 @@ def place_on_node(spawner):
         **spawner.environment,
         **plan["environments"][node],
         "JUPYTER_GPU_GUARD_NODE": node,
+        "PATH": os.defpath,  # Where it finds Node, JupyterLab runs Yarn at each start.
         "JUPYTERHUB_ACTIVITY_INTERVAL": str(plan["activity_interval"]),
     }
 

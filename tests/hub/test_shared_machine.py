@@ -96,9 +96,7 @@ def test_the_admins_release_is_carried_out_and_journaled(hub, owner, held):
     assert hub.demand("owner", held["usage"][0]["gpu"], "release").ok
 
     eventually(lambda: hub.metric("user_bytes", "owner") == CONTEXT_BYTES)
-    entry = eventually(
-        lambda: [e for e in owner.get("journal")["entries"] if e["actor"] == hub.names["admin"]]
-    )[-1]
+    entry = eventually(lambda: [e for e in owner.journal() if e["actor"] == hub.names["admin"]])[-1]
     assert (entry["action"], entry["why"]) == ("release", "hub_request")
     assert entry["freed_bytes"] == 9 * GIB
     assert not owner.get("requests")["incoming"]

@@ -17,6 +17,11 @@ from jupyter_gpu_guard.units import GIB
 OLD_PYTHON = Path(os.environ.get("GPU_GUARD_OLD_PYTHON", Path(sys.prefix, "old-python/bin/python")))
 
 
+@pytest.fixture
+def server(share_server):
+    return share_server()
+
+
 def test_a_worker_that_keeps_a_dead_parents_memory_is_a_leftover(server, request):
     monitor = "import os, time, pynvml; pynvml.nvmlInit(); print(os.fork() or time.sleep(600))"
     with subprocess.Popen(

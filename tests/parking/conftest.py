@@ -1,7 +1,6 @@
 import pytest
-from support.parking import proven
 
 
 @pytest.fixture
-def server(start_server, simulator):
-    return proven(start_server(simulator, "--GpuGuard.allow_park=True"))
+def server(share_server):
+    return share_server("--GpuGuard.allow_park=True")

@@ -44,6 +44,7 @@ class Subject:
 
 def test_interleavings(server):
     simulator, pool = server.simulator, ThreadPoolExecutor()
+    restores = simulator.step_calls("restore")
     subjects = [Subject(server, "A.ipynb"), Subject(server, "B.ipynb")]
 
     class Machine(RuleBasedStateMachine):
@@ -89,7 +90,7 @@ def test_interleavings(server):
         @rule()
         def take_what_is_free(self):
             # An outside allocation during a restore is the one race that cannot be won.
-            with FileLock(next((server.home / "runtime").glob("*/restore.lock"))):
+            with FileLock(next((server.home / "runtime").glob("gpu-guard-*")) / "restore.lock"):
                 simulator.occupy(max(10 * GIB - simulator.used_bytes(), 0))
 
         @rule()
@@ -112,4 +113,4 @@ def test_interleavings(server):
     with pool:
         quick = settings(max_examples=5, stateful_step_count=15, phases=[Phase.generate])
         run_state_machine_as_test(Machine, settings=quick)
-    assert simulator.step_calls("restore") > 5
+    assert simulator.step_calls("restore") - restores >= 5

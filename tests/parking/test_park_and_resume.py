@@ -2,7 +2,7 @@ import json
 
 import pytest
 from support.cells import CONTEXT, take
-from support.parking import parkable, parked
+from support.parking import parkable, parked, store_proof
 from support.waiting import eventually
 
 from jupyter_gpu_guard.units import GIB, MIB
@@ -34,7 +34,7 @@ def test_a_waiting_cell_names_who_is_in_the_way_and_runs_once_when_there_is_room
     assert first.wait(cell).result == "(7, 1)"
     assert first.info()["waiting"] is None
     assert server.holder("B.ipynb")["state"] == "parked"
-    entry = eventually(lambda: [e for e in server.get("journal")["entries"] if e["why"] == "cell"])
+    entry = eventually(lambda: [e for e in server.journal() if e["why"] == "cell"])
     assert (entry[0]["action"], entry[0]["result"]) == ("resume", "done")
 
 
@@ -117,13 +117,14 @@ def test_an_overdue_copy_is_reported_and_left_to_finish(start_server, simulator)
         assert server.holder("A.ipynb", actions=[])["progress"]
         assert server.act(holder, "release").json()["reason"] == "in_progress"
 
-    (entry,) = eventually(lambda: server.get("journal")["entries"])
+    (entry,) = eventually(server.journal)
     assert "Parked A.ipynb, which is untested here" in entry["message"]
     assert notebook.run(CHECK).result == "(7, 1)"
 
 
-def test_two_servers_never_restore_into_the_same_room(server, start_server):
-    other = start_server(server.simulator, "--GpuGuard.allow_park=True")
+def test_two_servers_never_restore_into_the_same_room(start_server, simulator, tmp_path):
+    store_proof(tmp_path / "home")
+    server, other = (start_server(simulator, "--GpuGuard.allow_park=True") for _ in range(2))
     (first, a), (second, b) = parked(server, "A.ipynb", 7), parked(other, "B.ipynb", 7)
     server.simulator.slow_step("restore", 1)
     for notebook in (first, second):
@@ -132,3 +133,4 @@ def test_two_servers_never_restore_into_the_same_room(server, start_server):
     eventually(lambda: first.info()["waiting"] or second.info()["waiting"])
     states = lambda: {server.simulator.process_state(h["pids"][0]) for h in (a, b)}  # noqa: E731
     eventually(lambda: states() == {"running", "parked"})
+    assert simulator.step_calls("restore") == 1

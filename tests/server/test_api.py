@@ -53,6 +53,7 @@ def test_the_contract_lists_every_route():
     assert served == set(OPERATIONS)
 
 
+@pytest.mark.slow
 @schema.parametrize()
 @settings(max_examples=20, suppress_health_check=list(HealthCheck))
 def test_no_input_gives_an_error_or_an_answer_outside_the_contract(machine, case):
@@ -155,7 +156,8 @@ def test_polling_is_answered_304_and_is_not_activity(machine):
     assert server.jupyter("GET", "status")["last_activity"] == before
 
 
-def test_actions_are_jupyter_events(server):
+def test_actions_are_jupyter_events(share_server):
+    server = share_server()
     server.notebook("A.ipynb").run(hold(1, cache=1))
     holder = server.holder("A.ipynb", state="idle")
     events = websocket.create_connection(
@@ -165,6 +167,6 @@ def test_actions_are_jupyter_events(server):
     received = (json.loads(message) for message in events)
     event = next(e for e in received if e["schema_id"] == "urn:jupyter-gpu-guard:action:v1")
     events.close()
-    (entry,) = server.get("journal")["entries"]
+    (entry,) = server.journal()
     assert entry.items() <= event.items()
     assert (entry["freed_bytes"], entry["why"], entry["holder"]) == (GIB, "request", holder["id"])

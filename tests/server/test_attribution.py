@@ -12,6 +12,11 @@ from support.cells import CONTEXT, hold, holding_script
 from jupyter_gpu_guard.units import GIB
 
 
+@pytest.fixture
+def server(share_server):
+    return share_server()
+
+
 def adds_up(state):
     for gpu in state["gpus"]:
         usage = [u for h in state["holders"] for u in h["usage"] if u["gpu"] == gpu["uuid"]]

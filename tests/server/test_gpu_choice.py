@@ -18,6 +18,11 @@ def simulator(tmp_path):
     return Simulator(tmp_path / "simulator", gpu_bytes=[11 * GIB] * 3)
 
 
+@pytest.fixture
+def server(share_server):
+    return share_server(gpus=3)
+
+
 def lands_on(notebook):
     """The index of the GPU where a gigabyte that it takes now ends up."""
     used = notebook.server.simulator.used_bytes

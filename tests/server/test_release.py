@@ -1,8 +1,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from support.cells import CONTEXT, hold, take
 
 from jupyter_gpu_guard.units import GIB
+
+
+@pytest.fixture
+def server(share_server):
+    return share_server()
 
 
 def test_one_release_lets_the_other_notebook_run_and_loses_nothing(server):
@@ -87,6 +93,6 @@ def test_two_clicks_at_once_free_the_memory_once(server):
 
     assert sum(answer.get("freed_bytes", 0) for answer in answers) == 3 * GIB
     assert {answer.get("reason") for answer in answers} <= {None, "in_progress"}
-    entries = server.get("journal")["entries"]
+    entries = server.journal()
     assert sum(entry["freed_bytes"] for entry in entries) == 3 * GIB
     assert "release done: holder='A.ipynb'" in server.log

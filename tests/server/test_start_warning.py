@@ -7,6 +7,11 @@ from support.waiting import eventually
 from jupyter_gpu_guard.units import GIB
 
 
+@pytest.fixture
+def server(share_server):
+    return share_server()
+
+
 def warning_of(notebook):
     return eventually(lambda: notebook.info()["warning"])
 
@@ -74,8 +79,9 @@ def test_peak_and_muting_are_remembered_through_a_rename_and_a_new_server(start_
     assert (notebook.info()["muted"], notebook.info()["wants_gpu"]) == (True, True)
 
 
-def test_a_taken_exclusive_gpu_is_short_however_much_is_free(server):
-    server.simulator.set_exclusive(0)
+def test_a_taken_exclusive_gpu_is_short_however_much_is_free(start_server, simulator):
+    simulator.set_exclusive(0)
+    server = start_server(simulator)
     server.notebook("A.ipynb").run(hold(0.1))
     assert "one process at a time" in warning_of(server.notebook("B.ipynb"))["summary"]
 
@@ -83,7 +89,6 @@ def test_a_taken_exclusive_gpu_is_short_however_much_is_free(server):
 @pytest.mark.parametrize("content", ["{not json", '{"version": 2, "user": {"allow_park": true}}'])
 def test_preferences_that_cannot_be_read_stop_no_kernel_and_are_not_overwritten(server, content):
     stored = server.home / "data" / "gpu-guard" / "preferences.json"
-    stored.parent.mkdir(parents=True)
     stored.write_text(content)
     notebook = server.notebook("A.ipynb")
     notebook.run(hold(1))

@@ -25,6 +25,7 @@ class Client:
         for notebook in self._notebooks:
             with contextlib.suppress(Exception):
                 notebook.close_tab()
+        self._notebooks.clear()
         self._http.close()
 
     def request(self, method, path, body=None, **options):
@@ -44,6 +45,9 @@ class Client:
 
     def state(self):
         return self.get("state")
+
+    def journal(self):
+        return self.get("journal")["entries"]
 
     def holders(self, **fields):
         return [h for h in self.state()["holders"] if fields.items() <= h.items()]

@@ -1,5 +1,16 @@
+import json
+
 from .cells import hold
 from .waiting import eventually
+
+
+def store_proof(home, sizes=("11 GiB",)):
+    """Spare this user's servers the proof, as if an earlier one had made it on these GPUs."""
+    proof = {"verdict": "works", "message": ""}
+    proofs = {f"580.95.05 Simulated GPU {size}": proof for size in sizes}
+    path = home / "data" / "gpu-guard" / "park-proofs.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"version": 1, "proofs": proofs}))
 
 
 def proven(server):

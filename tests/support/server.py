@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,8 @@ def private_environment(home, simulator=None):
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("JUPYTER", "JPY_", "VSCODE_"))
+        # ipykernel leaves descriptor 2 alone when it sees this, unlike for users.
+        and name != "PYTEST_CURRENT_TEST"
         and not (simulator and name.startswith("CUDA_"))
     }
     private = {
@@ -103,3 +106,38 @@ class Server(Client):
         with contextlib.suppress(requests.ConnectionError):
             return self._http.get(f"{self.url}api", timeout=60).ok
         return False
+
+
+class SharedServer(Server):
+    """Serves one test after another. Its log and journal begin at the last ``reset``."""
+
+    _logged = 0
+    _journaled = ()
+
+    @property
+    def log(self):
+        return super().log[self._logged :]
+
+    def journal(self):
+        return [entry for entry in super().journal() if entry not in self._journaled]
+
+    def reset(self):
+        """Undo what a test may do: kernels, terminals, files, choices, faults and occupants."""
+        self.close()
+        self.simulator.recover()
+        self.simulator.vacate()
+        for kernel in self.jupyter("GET", "kernels"):
+            self.jupyter("DELETE", f"kernels/{kernel['id']}")
+        for terminal in self.jupyter("GET", "terminals"):
+            self.jupyter("DELETE", f"terminals/{terminal['name']}")
+        eventually(self._is_empty)
+        (self.home / "data" / "gpu-guard" / "preferences.json").unlink(missing_ok=True)
+        shutil.rmtree(self.home / "data" / "kernels", ignore_errors=True)
+        for path in self.root.iterdir():
+            path.unlink()
+        self._logged, self._journaled = len(super().log), super().journal()
+
+    def _is_empty(self):
+        state = self.state()
+        assert (state["status"], state["holders"]) == ("ok", []), state
+        return not any(gpu["used_bytes"] for gpu in state["gpus"])
