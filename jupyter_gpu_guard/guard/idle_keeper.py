@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Literal
@@ -21,7 +20,7 @@ from ..attribution.survey import Snapshot
 from ..concurrency import Tasks, in_thread
 from ..kernels.registry import KernelRegistry
 from ..model import Action, GoneError, Holder, Outcome, RefusedError
-from ..policy.idle import IdleRules, is_overdue
+from ..policy.idle import IdleRules, Spell, follow_spells, is_overdue
 from ..policy.warning import Thresholds
 from ..preferences import Preferences
 from ..settings import GpuGuardSettings
@@ -29,18 +28,6 @@ from ..units import format_bytes, format_duration
 
 _ACTOR = "the idle policy"
 _DONE = {"release": "released", "park": "parked", "shutdown": "shut down"}
-
-
-@dataclass
-class _Spell:
-    """One unbroken stretch in which a kernel is overdue."""
-
-    idle_since: datetime | None
-    noticed_at: datetime | None = None
-    #: The owner has been told, where nothing more is allowed for now.
-    told: bool = False
-    handling: bool = False
-    over: bool = False
 
 
 class IdleKeeper:
@@ -61,8 +48,14 @@ class IdleKeeper:
         self._settings = settings
         self._tasks = tasks
         short = thresholds if settings.idle_only_when_short else None
-        self._rules = IdleRules(settings.idle_timeout, settings.idle_min_bytes, short)
-        self._spells: dict[str, _Spell] = {}
+        self._rules = IdleRules(
+            settings.idle_timeout,
+            settings.idle_min_bytes,
+            short,
+            settings.idle_grace,
+            settings.idle_dry_run,
+        )
+        self._spells: dict[str, Spell] = {}
 
     def describe(self) -> dict[str, Any] | None:
         settings = self._settings
@@ -79,13 +72,10 @@ class IdleKeeper:
     def on_reading(self, snapshot: Snapshot) -> None:
         if not self._rules.timeout_seconds or snapshot.state.status != "ok":
             return
-        known, self._spells = self._spells, {}
-        for holder in self._overdue(snapshot):
-            spell = known.get(holder.id)
-            if spell is None or spell.idle_since != holder.idle_since:
-                spell = _Spell(holder.idle_since)
-            self._spells[holder.id] = spell
-            if not (spell.handling or spell.over or holder.progress):
+        self._spells = follow_spells(self._spells, snapshot.state, self._rules, datetime.now(UTC))
+        for holder in snapshot.state.holders:
+            spell = self._spells.get(holder.id)
+            if spell and not (spell.handling or spell.over or holder.progress):
                 spell.handling = True
                 self._tasks.start(self._handle(snapshot, holder, spell))
 
@@ -118,7 +108,7 @@ class IdleKeeper:
         state, now = snapshot.state, datetime.now(UTC)
         return [holder for holder in state.holders if is_overdue(state, holder, self._rules, now)]
 
-    async def _handle(self, snapshot: Snapshot, holder: Holder, spell: _Spell) -> None:
+    async def _handle(self, snapshot: Snapshot, holder: Holder, spell: Spell) -> None:
         try:
             if await self._is_serving(snapshot, holder):
                 spell.noticed_at = None
@@ -127,7 +117,7 @@ class IdleKeeper:
         finally:
             spell.handling = False
 
-    async def _step(self, holder: Holder, spell: _Spell, now: datetime) -> None:
+    async def _step(self, holder: Holder, spell: Spell, now: datetime) -> None:
         assert holder.idle_since
         action, grace = self._action_for(holder), self._settings.idle_grace
         request = ActionRequest(
@@ -137,22 +127,18 @@ class IdleKeeper:
         facts = f"{holder.label} has held {format_bytes(holder.bytes)} idle for {idle_for}."
         note = partial(self._journal.record, action or "notify")
 
-        if self._settings.idle_dry_run:
-            spell.over = True
+        step = spell.advance(action, self._rules, now)
+        if step == "dry_run":
             plan = f"It would be {_DONE[action]}." if action else "Its owner would be told."
             note("dry_run", holder, request, Outcome(None, f"{facts} {plan}"))
-        elif action is None:
-            if not spell.told:
-                spell.told = True
-                note("notice", holder, request, Outcome(None, facts))
-        elif action != "release" and spell.noticed_at is None:
-            spell.noticed_at = now
+        elif step == "tell":
+            note("notice", holder, request, Outcome(None, facts))
+        elif step == "notice" and action:
             plan = (
                 f"It will be {_DONE[action]} in {format_duration(grace)} unless it is used or kept."
             )
             note("notice", holder, request, Outcome(None, f"{facts} {plan}"))
-        elif spell.noticed_at is None or (now - spell.noticed_at).total_seconds() >= grace:
-            spell.over = True
+        elif step == "act" and action:
             with suppress(RefusedError, GoneError):
                 await self._dispatcher.act(holder.id, action, request)
 

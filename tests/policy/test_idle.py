@@ -3,10 +3,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from support.cells import CONTEXT, hold, take
+from support.parking import store_proof
 from support.waiting import eventually
 
-from jupyter_gpu_guard.model import Gpu, Holder, KernelTraits, State, Usage
-from jupyter_gpu_guard.policy.idle import IdleRules, is_overdue
+from jupyter_gpu_guard.actions.request import ActionRequest, check
+from jupyter_gpu_guard.model import Gpu, Holder, KernelTraits, RefusedError, State, Usage
+from jupyter_gpu_guard.policy.idle import IdleRules, follow_spells, is_overdue
 from jupyter_gpu_guard.policy.warning import Thresholds
 from jupyter_gpu_guard.units import GIB
 
@@ -22,6 +24,7 @@ OVERDUE = Holder(
     bytes=4 * GIB,
     usage=(Usage("GPU-a", 4 * GIB),),
     kernel=KernelTraits(),
+    actions=("shutdown",),
 )
 
 
@@ -49,6 +52,57 @@ def test_nothing_is_overdue_on_old_data_or_on_a_roomy_gpu_if_only_shortage_count
         assert is_overdue(STATE, OVERDUE, rules, NOW) is expected
 
 
+def steps(action, *, uses=(), dry_run=False):
+    """The policy's steps by minute, with an hour's timeout and five minutes' grace.
+
+    The kernel is read once a minute for a day. It is used at minute 0 and at each of ``uses``.
+    """
+    rules, spells, taken = replace(RULES, grace_seconds=300, dry_run=dry_run), {}, {}
+    for minute in range(24 * 60):
+        now = NOW + timedelta(minutes=minute)
+        if minute in (0, *uses):
+            state = replace(STATE, holders=(replace(OVERDUE, idle_since=now),))
+        spells = follow_spells(spells, state, rules, now)
+        if "k" in spells and (step := spells["k"].advance(action, rules, now)):
+            taken[minute] = step
+    return taken
+
+
+@pytest.mark.parametrize(
+    ("action", "expected"),
+    [
+        (None, {60: "tell"}),
+        ("release", {60: "act"}),
+        ("park", {60: "notice", 65: "act"}),
+        ("shutdown", {60: "notice", 65: "act"}),
+    ],
+)
+def test_each_step_is_taken_once_and_on_time_and_a_dry_run_takes_none(action, expected):
+    assert steps(action) == expected
+    assert steps(action, dry_run=True) == {60: "dry_run"}
+
+
+def test_using_a_kernel_cancels_its_notice():
+    assert steps("shutdown", uses=[64]) == {60: "notice", 124: "notice", 129: "act"}
+
+
+def test_a_use_counts_even_if_no_reading_fell_within_the_timeout_after_it():
+    noticed = follow_spells({}, replace(STATE, holders=(OVERDUE,)), RULES, NOW)
+    assert noticed["k"].advance("shutdown", RULES, NOW) == "notice"
+
+    used, later = replace(OVERDUE, idle_since=NOW), NOW + timedelta(hours=1)
+    spells = follow_spells(noticed, replace(STATE, holders=(used,)), RULES, later)
+    assert spells["k"].advance("shutdown", RULES, later) == "notice"
+
+
+def test_a_use_between_the_decision_and_the_shutdown_cancels_it():
+    request = ActionRequest(idle_since=OVERDUE.idle_since)
+    assert check(replace(STATE, holders=(OVERDUE,)), "k", "shutdown", request) == OVERDUE
+    used = replace(STATE, holders=(replace(OVERDUE, idle_since=NOW),))
+    with pytest.raises(RefusedError, match="used meanwhile"):
+        check(used, "k", "shutdown", request)
+
+
 @pytest.fixture
 def with_policy(start_server, simulator):
     def start(action, *settings, **options):
@@ -59,8 +113,7 @@ def with_policy(start_server, simulator):
 
 
 def journal_of(server, label):
-    entries = server.get("journal")["entries"]
-    return [(e["action"], e["result"]) for e in entries if e["label"] == label]
+    return [(e["action"], e["result"]) for e in server.journal() if e["label"] == label]
 
 
 def test_automatic_release_needs_no_viewer_and_empties_only_caches(with_policy):
@@ -90,11 +143,11 @@ def test_shutdown_follows_a_notice_and_spares_pinned_serving_and_working_kernels
     eventually(
         lambda: journal_of(server, "I.ipynb") == [("shutdown", "notice"), ("shutdown", "done")]
     )
-    assert len(server.get("journal")["entries"]) == 2
+    assert len(server.journal()) == 2
     assert {holder["label"] for holder in server.holders()} == {"P.ipynb", "S.ipynb", "W.ipynb"}
 
 
-def test_using_a_kernel_cancels_its_notice(with_policy):
+def test_a_kernel_that_is_used_and_left_again_gets_a_new_notice(with_policy):
     server = with_policy("shutdown", "idle_grace=600")
     notebook = server.notebook("A.ipynb")
     notebook.run(hold(1))
@@ -107,12 +160,13 @@ def test_a_dry_run_only_says_what_would_happen(with_policy):
     server = with_policy("shutdown", "idle_grace=0", "idle_dry_run=True")
     notebook = server.notebook("A.ipynb")
     notebook.run(hold(1))
-    (entry,) = eventually(lambda: server.get("journal")["entries"])
+    (entry,) = eventually(server.journal)
     assert (entry["result"], "would be shut down" in entry["message"]) == ("dry_run", True)
     notebook.run("model")
 
 
-def test_on_a_hub_automatic_parking_waits_for_the_owner_s_consent(with_policy):
+def test_on_a_hub_automatic_parking_waits_for_the_owner_s_consent(with_policy, tmp_path):
+    store_proof(tmp_path / "home")
     server = with_policy(
         "park", "idle_grace=0", "allow_park=True", env={"JUPYTERHUB_USER": "owner"}
     )
