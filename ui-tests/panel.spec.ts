@@ -2,49 +2,51 @@ import { expect, test } from './support/fixtures';
 import { allocate, button, hold } from './support/lab';
 import { GIB, MIB } from './support/machine';
 
-test('one click on Release lets the second notebook run, and loses nothing', async ({
-  lab,
-  machine,
-  page
-}) => {
-  await lab.statusItem.click();
-  await expect(lab.panel).toContainText('Notebooks appear here when they take GPU memory.');
-  await expect(lab.panel).toContainText('Simulated');
+test(
+  'one click on Release lets the second notebook run, and loses nothing',
+  { tag: '@quick' },
+  async ({ lab, machine, page }) => {
+    await lab.statusItem.click();
+    await expect(lab.panel).toContainText('Notebooks appear here when they take GPU memory.');
+    await expect(lab.panel).toContainText('Simulated');
 
-  const a = await lab.notebook('a.ipynb', [
-    `${hold(4, 5)}\nmodel.fill_(7)`,
-    'print(model[0:1].item())'
-  ]);
-  await a.run(0);
-  const b = await lab.notebook('b.ipynb', [`import torch\n${allocate('x', 5)}\nprint("it fits")`]);
-  await b.run(0);
-  await expect(b.output(0)).toContainText('CUDA out of memory');
+    const a = await lab.notebook('a.ipynb', [
+      `${hold(4, 5)}\nmodel.fill_(7)`,
+      'print(model[0:1].item())'
+    ]);
+    await a.run(0);
+    const b = await lab.notebook('b.ipynb', [
+      `import torch\n${allocate('x', 5)}\nprint("it fits")`
+    ]);
+    await b.run(0);
+    await expect(b.output(0)).toContainText('CUDA out of memory');
 
-  const row = lab.row('a.ipynb');
-  await expect(row).toContainText('9.3 GiB');
-  await expect(row).toContainText(/idle.* 5 GiB is cache/);
-  await expect(lab.statusItem).toHaveText('GPU: 9.6 / 11 GiB');
-  await expect(b.figure).toHaveText('300 MiB');
-  await lab.expectAccessible();
+    const row = lab.row('a.ipynb');
+    await expect(row).toContainText('9.3 GiB');
+    await expect(row).toContainText(/idle.* 5 GiB is cache/);
+    await expect(lab.statusItem).toHaveText('GPU: 9.6 / 11 GiB');
+    await expect(b.figure).toHaveText('300 MiB');
+    await lab.expectAccessible();
 
-  await button(row, 'Release ~5 GiB').click();
-  await expect(lab.toast(/5 GiB/)).toBeVisible();
-  expect(await machine.usedBytes()).toBe(4 * GIB + 600 * MIB);
-  await expect(row).toContainText('4.3 GiB');
+    await button(row, 'Release ~5 GiB').click();
+    await expect(lab.toast(/5 GiB/)).toBeVisible();
+    expect(await machine.usedBytes()).toBe(4 * GIB + 600 * MIB);
+    await expect(row).toContainText('4.3 GiB');
 
-  await b.run(0);
-  await expect(b.output(0)).toHaveText('it fits');
-  await button(row, 'a.ipynb').click();
-  await expect(a.panel).toBeVisible();
-  await a.run(1);
-  await expect(a.output(1)).toHaveText('7');
+    await b.run(0);
+    await expect(b.output(0)).toHaveText('it fits');
+    await button(row, 'a.ipynb').click();
+    await expect(a.panel).toBeVisible();
+    await a.run(1);
+    await expect(a.output(1)).toHaveText('7');
 
-  await test.step('the Running tab lists the holders', async () => {
-    await page.sidebar.openTab('jp-running-sessions');
-    const items = page.locator('#jp-running-sessions .jp-RunningSessions-item');
-    await expect(items.filter({ hasText: '4.3 GiB' })).toContainText('a.ipynb');
-  });
-});
+    await test.step('the Running tab lists the holders', async () => {
+      await page.sidebar.openTab('jp-running-sessions');
+      const items = page.locator('#jp-running-sessions .jp-RunningSessions-item');
+      await expect(items.filter({ hasText: '4.3 GiB' })).toContainText('a.ipynb');
+    });
+  }
+);
 
 test('whatever loses work asks first, and all of it works by keyboard', async ({
   lab,
@@ -103,6 +105,7 @@ test('whatever loses work asks first, and all of it works by keyboard', async ({
     await a.start(2);
     await expect(row).toContainText('running');
     await button(row, 'Actions on a.ipynb').press('Enter');
+    await expect(page.getByRole('menuitem', { name: /^Restart/ })).toBeVisible();
     await expect(page.getByRole('menuitem', { name: /^Release/ })).toBeHidden();
     await page.keyboard.press('ArrowDown');
     await page.keyboard.press('Enter');
@@ -136,6 +139,8 @@ job.stdout.readline();`
   await expect(row).toContainText(/idle.* 2 processes/);
   await button(row, `Details of ${name}`).click();
   await expect(row).toContainText('PID');
+  const injected = page.locator('img[src="x"]');
+  await expect(injected).toHaveCount(0);
   await expect(button(row, 'Release ~1 GiB')).toBeInViewport({ ratio: 1 });
   const section = lab.panel.locator('.jp-GpuGuard-section').first();
   expect(await section.evaluate(node => node.scrollWidth - node.clientWidth)).toBe(0);
@@ -146,16 +151,19 @@ job.stdout.readline();`
   await lab.choose(name, 'Shut Down…');
   await expect(lab.dialog).toContainText(`Shut down ${name}?`);
   await expect(lab.dialog).toContainText('model (1 GiB)');
+  await expect(injected).toHaveCount(0);
   await button(lab.dialog, 'Shut Down').click();
   await expect(notebook.panel.locator('.jp-Toolbar-kernelName')).toHaveText('No Kernel');
 
   const leftover = lab.panel.locator('[data-holder]');
   await expect(leftover).toContainText(`left over from ${name}`);
   await button(leftover, 'End…').click();
+  await expect(lab.dialog).toBeVisible();
+  await expect(injected).toHaveCount(0);
   await button(lab.dialog, 'End').click();
   await expect(leftover).toBeHidden();
   expect(await machine.usedBytes()).toBe(0);
-  await expect(page.locator('img[src="x"]')).toHaveCount(0);
+  await expect(injected).toHaveCount(0);
 });
 
 test.describe('on eight GPUs', () => {

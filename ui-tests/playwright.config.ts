@@ -3,11 +3,19 @@ import path from 'node:path';
 
 import { defineConfig } from '@playwright/test';
 
-/** The system's Chromium. Without one, Playwright falls back on its own. */
-const chromium = (process.env.PATH ?? '')
-  .split(path.delimiter)
-  .map(directory => path.join(directory, 'chromium'))
+const directories = (process.env.PATH ?? '').split(path.delimiter);
+
+/** The system's Chromium, at best its lighter shell. Without one, Playwright uses its own. */
+const chromium = ['chromium-headless-shell', 'chromium']
+  .flatMap(name => directories.map(directory => path.join(directory, name)))
   .find(existsSync);
+
+function launchOptions(...args: string[]) {
+  return { executablePath: chromium, args: ['--disable-gpu', '--disable-quic', ...args] };
+}
+
+/** A test's page is gone before optimizing its code, or collecting its garbage, has paid off. */
+const SHORT_LIVED = '--js-flags=--max-opt=1 --min-semi-space-size=64 --initial-old-space-size=512';
 
 export default defineConfig({
   outputDir: 'test-results',
@@ -21,10 +29,10 @@ export default defineConfig({
     actionTimeout: 30_000,
     screenshot: 'only-on-failure',
     viewport: { width: 1100, height: 760 },
-    launchOptions: { executablePath: chromium, args: ['--disable-gpu', '--disable-quic'] }
+    launchOptions: launchOptions()
   },
   projects: [
-    { name: 'tests', testMatch: '*.spec.ts' },
+    { name: 'tests', testMatch: '*.spec.ts', use: { launchOptions: launchOptions(SHORT_LIVED) } },
     { name: 'installed', testMatch: 'installed.ts' },
     { name: 'benchmark', testMatch: 'smoothness.ts' },
     { name: 'screenshots', testMatch: 'screenshots.ts' }

@@ -55,10 +55,12 @@ test('one click releases the holder, in a notebook or a console', async ({ lab, 
 
 test('the warning does not nag', async ({ lab, machine, page }) => {
   await machine.call('run_processes', 1, 10 * GIB, 0);
-  const warned = page.waitForResponse(
-    async answer =>
-      answer.url().includes('/v1/kernels/') && /"warning":\s*{/.test(await answer.text())
-  );
+  const newWarning = () =>
+    page.waitForResponse(async answer => {
+      const text = answer.url().includes('/v1/kernels/') ? await answer.text() : '';
+      return /"warning":\s*{/.test(text) && /"warning_seen":\s*false/.test(text);
+    });
+  const warned = newWarning();
   let b = await lab.notebook('b.ipynb', ['import json']);
   await warned;
   await expect(b.figure).toBeVisible();
@@ -78,7 +80,7 @@ test('the warning does not nag', async ({ lab, machine, page }) => {
   await lab.restartKernel();
   await button(b.banners, 'Never for this notebook').click();
   await expect(b.banners).toHaveCount(0);
-  await lab.restartKernel();
+  await Promise.all([newWarning(), lab.restartKernel()]);
   await b.figure.click();
   await expect(lab.dialog.getByLabel('Warn at start')).not.toBeChecked();
   await expect(b.banners).toHaveCount(0);

@@ -14,5 +14,6 @@ c.ServerApp.allow_root = True
 c.LanguageServerManager.autodetect = False
 c.JupyterNotebookApp.expose_app_in_browser = True
 c.LabApp.extension_manager = "readonly"
+c.LabApp.workspaces_dir = f"{os.environ['JUPYTER_CONFIG_DIR']}/workspaces"
 c.LabApp.news_url = None
 c.LabApp.check_for_updates_class = "jupyterlab.NeverCheckForUpdate"

@@ -20,6 +20,11 @@ class Machine(Simulator):
             cleanup.callback(process.kill)
             self.occupy(size, gpu, pid=process.pid)
 
+    def reset(self):
+        cleanup.close()
+        self.vacate()
+        self.recover()
+
 
 directory, sizes, options = json.loads(sys.argv[1])
 machine = Machine(directory, [parse_bytes(size) for size in sizes], **options)

@@ -1,7 +1,7 @@
 import { type ChildProcess, spawn } from 'node:child_process';
 import { randomUUID } from 'node:crypto';
 import { once } from 'node:events';
-import { mkdirSync, writeFileSync } from 'node:fs';
+import { mkdirSync, readdirSync, rmSync, writeFileSync } from 'node:fs';
 import { type AddressInfo, createServer } from 'node:net';
 import path from 'node:path';
 
@@ -54,7 +54,7 @@ export class Server {
   ) {
     this.url = `http://127.0.0.1:${_port}${_baseUrl}`;
     this.root = this._folder('root');
-    this.writeSettings('@jupyterlab/apputils-extension/notification', { fetchNews: 'false' });
+    this._writeDefaults();
   }
 
   async start(args: string[] = []): Promise<void> {
@@ -70,8 +70,8 @@ export class Server {
         stdio: ['ignore', 'ignore', 'pipe'],
         env: {
           ...process.env,
-          ...this._environment,
           CUDA_VISIBLE_DEVICES: undefined,
+          ...this._environment,
           IPYTHONDIR: this._folder('ipython'),
           JUPYTER_CONFIG_DIR: this._folder('config'),
           JUPYTER_DATA_DIR: this._folder('data'),
@@ -93,6 +93,23 @@ export class Server {
     this._running = null;
   }
 
+  /** Undo what a test may do: kernels, files, choices, settings and the layout. */
+  async reset(): Promise<void> {
+    for (const { id } of await this._call<{ id: string }[]>('GET', 'api/kernels')) {
+      await this._call('DELETE', `api/kernels/${id}`);
+    }
+    const empty = { status: 'ok', holders: [], gpus: [{ used_bytes: 0 }] };
+    await expect
+      .poll(() => this._call('GET', 'gpu-guard/api/v1/state'), { intervals: [100] })
+      .toMatchObject(empty);
+    for (const name of ['root', 'config', 'data/gpu-guard', 'data/kernels', 'ipython']) {
+      const folder = this._folder(name);
+      readdirSync(folder).forEach(entry => rmSync(path.join(folder, entry), { recursive: true }));
+    }
+    this._writeDefaults();
+    this.log = '';
+  }
+
   writeNotebook(name: string, sources: string[]): void {
     this.writeFile(name, JSON.stringify(notebookOf(sources)));
   }
@@ -110,6 +127,25 @@ export class Server {
 
   writeIPythonConfig(source: string): void {
     writeFileSync(path.join(this._folder('ipython/profile_default'), 'ipython_config.py'), source);
+  }
+
+  writeKernelspec(name: string, spec: object): void {
+    writeFileSync(
+      path.join(this._folder(`data/kernels/${name}`), 'kernel.json'),
+      JSON.stringify(spec)
+    );
+  }
+
+  private _writeDefaults(): void {
+    this.writeSettings('@jupyterlab/apputils-extension/notification', { fetchNews: 'false' });
+  }
+
+  private async _call<Answer>(method: string, route: string): Promise<Answer> {
+    const headers = { Authorization: `token ${this.token}` };
+    const response = await fetch(`${this.url}/${route}`, { method, headers });
+    const text = await response.text();
+    expect(response.ok, text).toBe(true);
+    return JSON.parse(text || 'null') as Answer;
   }
 
   private _folder(name: string): string {
