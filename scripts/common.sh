@@ -32,6 +32,16 @@ once() {
   fi
 }
 
+# Builds unless nothing has touched the page's sources, or its bundle, since the last time.
+build_page() {
+  local changed
+  if ! changed=$(find src style schema ./*.json jupyter_gpu_guard/{server/*.yaml,labextension} \
+    -newer .venv/page.done ! -name contract.ts 2>/dev/null) || [[ $changed ]]; then
+    npm run --silent build:prod >/dev/null
+    touch .venv/page.done
+  fi
+}
+
 # set_up GROUP: the extension, built from this checkout, with a dependency group of pyproject.toml.
 set_up() {
   provide cc gcc libc6-dev # The simulated driver is compiled on first use.
@@ -42,7 +52,7 @@ set_up() {
   fi
   once "$1" pyproject.toml pip install --quiet --group "$1"
   once npm package-lock.json npm ci --no-audit --no-fund --loglevel=error
-  npm run --silent build:prod >/dev/null
+  build_page
   once package pyproject.toml pip install --quiet --editable .
   # A link instead of pip's copy, so that each new build is picked up.
   local installed=.venv/share/jupyter/labextensions/jupyter-gpu-guard
