@@ -168,6 +168,15 @@ class Simulator:
         finally:
             self._machine.step_held[layout.STEPS.index(step)] = False
 
+    @contextmanager
+    def hanging_cuda(self) -> Iterator[None]:
+        """Keep CUDA calls from returning until the block ends. NVML goes on answering."""
+        self._machine.cuda_hangs = True
+        try:
+            yield
+        finally:
+            self._machine.cuda_hangs = False
+
     def recover(self) -> None:
         """Undo every fault and delay."""
         machine = self._machine

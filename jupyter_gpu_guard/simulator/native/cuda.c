@@ -1,5 +1,5 @@
-/* libcuda.so.1: contexts, allocations and checkpointing. An allocation is only a size and a
- * fill byte, so it takes no real memory. */
+/* libcuda.so.1: contexts, allocations and checkpointing. An allocation is host memory that
+ * takes no RAM until something other than zeros is written to it. */
 #include "machine.h"
 
 #include <stdio.h>
@@ -15,11 +15,10 @@ enum {
 };
 #define NVML_VERSION_MISMATCH 18
 #define CONTEXT_BYTES (300L << 20)
-#define OFFSET_BITS 40 /* A pointer is an allocation's number, followed by an offset into it. */
 #define POLL_MS 10
 
 struct context { int device, users; };
-struct allocation { int64_t size, *account; int device; unsigned char fill; };
+struct allocation { uint64_t start; int64_t size, *account; int device; };
 
 static struct client *self;
 static struct context contexts[MAX_DEVICES]; /* By CUDA's ordinal. */
@@ -31,7 +30,7 @@ static size_t allocation_count;
 static int lock_when_running(void) {
     for (;; sleep_ms(POLL_MS)) {
         int lock = lock_machine();
-        if (self->state == RUNNING) return lock;
+        if (self->state == RUNNING && !machine->cuda_hangs) return lock;
         unlock_machine(&lock);
     }
 }
@@ -158,14 +157,20 @@ int cuDevicePrimaryCtxRetain(struct context **out, int ordinal) {
     return SUCCESS;
 }
 
+static void discard(struct allocation *allocation) {
+    munmap((void *)allocation->start, allocation->size);
+    *allocation->account -= allocation->size;
+    allocation->size = 0;
+}
+
 int cuDevicePrimaryCtxRelease_v2(int ordinal) {
     CALL_ON(ordinal);
     struct context *context = &contexts[ordinal];
     if (!context->users) return INVALID_CONTEXT;
     if (--context->users) return SUCCESS;
     for (size_t i = 0; i < allocation_count; i++)
-        if (allocations[i].device == context->device) allocations[i].size = 0;
-    self->bytes[context->device] = self->managed[context->device] = 0;
+        if (allocations[i].device == context->device) discard(&allocations[i]);
+    self->bytes[context->device] = 0;
     return SUCCESS;
 }
 
@@ -190,20 +195,24 @@ int cuMemGetInfo_v2(size_t *room, size_t *total) {
 static int allocate(uint64_t *pointer, size_t size, int64_t *accounts) {
     if (!size) return INVALID_VALUE;
     if (size > (size_t)free_bytes(current->device)) return OUT_OF_MEMORY;
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+    if (start == MAP_FAILED) return OUT_OF_MEMORY;
     size_t slot = 0;
     while (slot < allocation_count && allocations[slot].size) slot++;
     if (slot == allocation_count)
         allocations = realloc(allocations, ++allocation_count * sizeof *allocations);
-    allocations[slot] = (struct allocation){size, &accounts[current->device], current->device, 0};
-    accounts[current->device] += size;
-    *pointer = (uint64_t)(slot + 1) << OFFSET_BITS;
+    int device = current->device;
+    *pointer = (uint64_t)start;
+    allocations[slot] = (struct allocation){*pointer, size, &accounts[device], device};
+    accounts[device] += size;
     return SUCCESS;
 }
 
 static struct allocation *allocation_at(uint64_t pointer, size_t size) {
-    size_t slot = (pointer >> OFFSET_BITS) - 1, offset = pointer & ((1L << OFFSET_BITS) - 1);
-    bool valid = slot < allocation_count && offset + size <= (size_t)allocations[slot].size;
-    return valid ? &allocations[slot] : NULL;
+    for (struct allocation *each = allocations; each < allocations + allocation_count; each++)
+        if (each->start <= pointer && pointer + size <= each->start + each->size) return each;
+    return NULL;
 }
 
 int cuMemAlloc_v2(uint64_t *pointer, size_t size) {
@@ -221,25 +230,26 @@ int cuMemFree_v2(uint64_t pointer) {
     CALL;
     struct allocation *allocation = allocation_at(pointer, 1);
     if (!allocation) return INVALID_VALUE;
-    *allocation->account -= allocation->size;
-    allocation->size = 0;
+    discard(allocation);
     return SUCCESS;
 }
 
 int cuMemsetD8_v2(uint64_t pointer, unsigned char value, size_t size) {
     CALL_IN_CONTEXT;
-    struct allocation *allocation = allocation_at(pointer, size);
-    if (!allocation) return INVALID_VALUE;
-    allocation->fill = value;
-    self->worked_at[allocation->device] = now_us();
+    /* Whole pages are zeroed by giving them back. */
+    uint64_t page = getpagesize(), end = pointer + size;
+    uint64_t first = (pointer + page - 1) & -page, last = end & -page;
+    if (value || first >= last) first = last = end;
+    memset((void *)pointer, value, first - pointer);
+    madvise((void *)first, last - first, MADV_DONTNEED);
+    memset((void *)last, value, end - last);
+    self->worked_at[current->device] = now_us();
     return SUCCESS;
 }
 
 int cuMemcpyDtoH_v2(void *target, uint64_t pointer, size_t size) {
     CALL_IN_CONTEXT;
-    const struct allocation *allocation = allocation_at(pointer, size);
-    if (!allocation) return INVALID_VALUE;
-    memset(target, allocation->fill, size);
+    memmove(target, (void *)pointer, size);
     return SUCCESS;
 }
 

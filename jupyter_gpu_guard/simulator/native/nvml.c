@@ -87,6 +87,12 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, handle *gpu) {
     return (*gpu)->error;
 }
 
+int nvmlDeviceGetHandleByPciBusId_v2(const char *id, handle *gpu) {
+    unsigned bus = 0;
+    sscanf(id, "%*x:%x", &bus);
+    return nvmlDeviceGetHandleByIndex_v2(bus - 1, gpu);
+}
+
 int nvmlDeviceGetMigDeviceHandleByIndex(handle gpu, unsigned index, handle *slice) {
     CALL(gpu);
     for (int i = card_count(); i < machine->device_count; i++) {
@@ -235,6 +241,21 @@ static int list_processes(handle gpu, unsigned *count, char *list, int kind, int
 LIST(nvmlDeviceGetComputeRunningProcesses, COMPUTE_LIST)
 LIST(nvmlDeviceGetGraphicsRunningProcesses, GRAPHICS_LIST)
 LIST(nvmlDeviceGetMPSComputeRunningProcesses, MPS_LIST)
+
+/* PyTorch words its out-of-memory error from this first version, whose entries are shorter. */
+int nvmlDeviceGetComputeRunningProcesses(handle gpu, unsigned *count, char *list) {
+    struct process listed[MAX_CLIENTS];
+    if (*count > MAX_CLIENTS / 2) *count = MAX_CLIENTS / 2; /* Some drivers pad the entries. */
+    int error = list_processes(gpu, count, (char *)listed, COMPUTE_LIST, 0);
+    for (unsigned i = 0; !error && i < *count; i++) memcpy(list + 16 * i, &listed[i], 16);
+    return error;
+}
+
+/* It also refuses to word that error unless it finds these. */
+int nvmlSystemGetCudaDriverVersion_v2(int *out) { return nvmlSystemGetCudaDriverVersion(out); }
+int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetGpuFabricInfoV(void) { return NOT_SUPPORTED; }
 
 /* Monitors look for this name to rule out the padded process entries of early 535 drivers. */
 int nvmlDeviceGetRunningProcessDetailList(void) { return NOT_SUPPORTED; }
