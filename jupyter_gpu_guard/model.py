@@ -16,6 +16,9 @@ Kind = Literal["kernel", "terminal", "leftover", "process", "desktop", "other_us
 Activity = Literal["busy", "idle", "parked", "unknown"]
 Basis = Literal["driver", "lower_bound", "unknown"]
 Action = Literal["release", "drop", "park", "resume", "restart", "shutdown", "end", "ask"]
+PartKind = Literal[
+    "variables", "graphs", "history", "cache", "kept_cache", "other", "children", "context"
+]
 RemedyKind = Action | Literal["use_gpu", "grow_on_demand", "wait", "command", "advice"]
 
 
@@ -31,6 +34,7 @@ class Remedy:
     history: bool = False
     needed_bytes: int | None = None
     command: str | None = None
+    pids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,16 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class GpuMemory:
+    """The part of a kernel's ``FrameworkMemory`` that is on one GPU."""
+
+    gpu: str
+    cache_bytes: int | None
+    live_bytes: int
+    releasable_bytes: int | None
+
+
+@dataclass(frozen=True)
 class FrameworkMemory:
     """A kernel's memory as the frameworks inside it see it."""
 
@@ -102,6 +116,22 @@ class FrameworkMemory:
     live_bytes: int | None = None
     releasable_bytes: int | None = None
     preallocated: bool = False
+    by_gpu: tuple[GpuMemory, ...] = ()
+
+    def on(self, gpu: str) -> GpuMemory:
+        return next((one for one in self.by_gpu if one.gpu == gpu), GpuMemory(gpu, 0, 0, 0))
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a kernel's memory on one GPU. Its parts add up to its usage there."""
+
+    gpu: str
+    kind: PartKind
+    bytes: int
+    #: What holds a part of the kind ``other``.
+    reference: Literal["module", "frozen", "unreached", "unsearched"] | None = None
+    detail: str | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +142,24 @@ class Variable:
     type: str
     bytes: int
     shared_with: tuple[str, ...] = ()
+    graph_bytes: int = 0
+    kept_by: str | None = None
+
+
+@dataclass(frozen=True)
+class Child:
+    """A process that a kernel has started, and that holds GPU memory of its own."""
+
+    pid: int
+    name: str
+    usage: tuple[Usage, ...]
+
+    def bytes_on(self, gpu: str) -> int:
+        return _bytes_on(gpu, self.usage)
+
+
+def _bytes_on(gpu: str, usage: tuple[Usage, ...]) -> int:
+    return sum(each.bytes or 0 for each in usage if each.gpu == gpu)
 
 
 @dataclass(frozen=True)
@@ -127,6 +175,7 @@ class KernelTraits:
     remote: bool = False
     resume_needs: tuple[Usage, ...] = ()
     park_refusal: str | None = None
+    children: tuple[Child, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -154,7 +203,7 @@ class Holder:
 
     def bytes_on(self, gpu: str) -> int:
         """The known part of what this holder has on one GPU."""
-        return sum(usage.bytes or 0 for usage in self.usage if usage.gpu == gpu)
+        return _bytes_on(gpu, self.usage)
 
     def is_on(self, gpu: str) -> bool:
         return any(usage.gpu == gpu for usage in self.usage)
@@ -183,6 +232,24 @@ class State:
 
     def holder(self, holder_id: str) -> Holder | None:
         return next((holder for holder in self.holders if holder.id == holder_id), None)
+
+
+@dataclass(frozen=True)
+class ProcessShare:
+    pid: int
+    name: str
+    bytes: int | None
+
+
+@dataclass(frozen=True)
+class HolderDetails:
+    """What a closer look at a holder finds."""
+
+    processes: tuple[ProcessShare, ...] = ()
+    variables: tuple[Variable, ...] = ()
+    variables_note: str | None = None
+    history_bytes: int | None = None
+    parts: tuple[Part, ...] = ()
 
 
 @dataclass(frozen=True)

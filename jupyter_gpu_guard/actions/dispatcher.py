@@ -22,6 +22,9 @@ _UNDER_WAY = {
     "end": "Ending",
     "ask": "Asking",
 }
+# These wait for the kernel, which may be stuck in CUDA, and nothing is lost if they are cut off.
+_GIVE_WAY = ("release", "drop")
+_CUT_IN = ("restart", "shutdown")
 
 
 class Dispatcher:
@@ -33,19 +36,25 @@ class Dispatcher:
         self._journal = journal
         self._settings = settings
         self._tasks = tasks
-        self._claimed: set[str] = set()
+        self._under_way: dict[str, tuple[Action, asyncio.Task[Outcome | Exception]]] = {}
         self._progress: dict[str, str] = {}
 
     async def act(self, holder_id: str, action: Action, request: ActionRequest) -> Outcome:
-        if holder_id in self._claimed:
+        if request.force and action in _CUT_IN and (earlier := self._giving_way(holder_id)):
+            earlier.cancel()
+            await asyncio.wait([earlier])
+        if holder_id in self._under_way:
             raise RefusedError("in_progress", "Another action on this holder is under way.")
-        self._claimed.add(holder_id)
         # A task of its own, which goes on when the caller gives up.
         task = self._tasks.start(self._perform(holder_id, action, request))
+        self._under_way[holder_id] = action, task
+        task.add_done_callback(lambda _: self._finish(holder_id))
         if not (await asyncio.wait([task], timeout=self._settings.action_timeout))[0]:
             overdue = "This is taking longer than expected, and is left to finish"
             self.report(holder_id, overdue)
             raise RefusedError("overdue", f"{overdue}.")
+        if task.cancelled():
+            raise RefusedError("cut_off", "The kernel was restarted or shut down meanwhile.")
         result = task.result()
         if isinstance(result, Exception):
             raise result
@@ -62,11 +71,23 @@ class Dispatcher:
 
     def _holder_with_progress(self, holder: Holder) -> Holder:
         step = self._progress.get(holder.id)
-        return replace(holder, progress=step, actions=()) if step else holder
+        if not step:
+            return holder
+        left = _CUT_IN if self._giving_way(holder.id) else ()
+        return replace(holder, progress=step, actions=tuple(a for a in holder.actions if a in left))
+
+    def _giving_way(self, holder_id: str) -> asyncio.Task[Outcome | Exception] | None:
+        action, task = self._under_way.get(holder_id, (None, None))
+        return task if action in _GIVE_WAY else None
+
+    def _finish(self, holder_id: str) -> None:
+        del self._under_way[holder_id]
+        self._progress.pop(holder_id, None)
+        self._monitor.changed()
 
     async def _perform(
         self, holder_id: str, action: Action, request: ActionRequest
-    ) -> Outcome | RefusedError | GoneError:
+    ) -> Outcome | Exception:
         holder = None
         try:
             before = await self._monitor.fresh(scrutinize=holder_id)
@@ -79,9 +100,5 @@ class Dispatcher:
             if holder:
                 self._journal.record(action, "failed", holder, request, Outcome(None, str(error)))
             return error
-        finally:
-            self._claimed.discard(holder_id)
-            self._progress.pop(holder_id, None)
-            self._monitor.changed()
         self._journal.record(action, "done", holder, request, outcome)
         return outcome

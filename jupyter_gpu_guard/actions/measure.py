@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Set
 
 from ..attribution.ledger import NOTICEABLE_BYTES
+from ..attribution.processes import Process
 from ..attribution.survey import Snapshot
 from ..model import Holder, Outcome, State
 from ..units import MIB, format_bytes
@@ -15,11 +17,11 @@ from .request import Job
 _SETTLE_SECONDS = 3
 
 
-async def measure(job: Job, done: str, *, vacates: bool = False) -> Outcome:
-    """Report an action that ``done`` describes. One that ``vacates`` should leave nothing."""
+async def measure(job: Job, done: str, *, vacates: bool | Set[Process] = False) -> Outcome:
+    """Report an action that ``done`` describes. It ``vacates`` the holder, or those processes."""
     deadline = time.monotonic() + _SETTLE_SECONDS
     after = await job.read()
-    while vacates and not _has_vacated(job, after) and time.monotonic() < deadline:
+    while vacates and not _has_vacated(job, after, vacates) and time.monotonic() < deadline:
         await asyncio.sleep(0.1)
         after = await job.read()
     freed = freed_between(job.before, after, job.holder)
@@ -43,8 +45,9 @@ def freed_between(before: Snapshot, after: Snapshot, holder: Holder) -> int | No
     return max(freed - _newly_unattributed(before.state, after.state, holder), 0)
 
 
-def _has_vacated(job: Job, after: Snapshot) -> bool:
-    if job.holder.id in after.accounts:
+def _has_vacated(job: Job, after: Snapshot, who: bool | Set[Process]) -> bool:
+    listed = after.sizes(job.holder.id)
+    if job.holder.id in after.accounts if isinstance(who, bool) else not who.isdisjoint(listed):
         return False
     return not _newly_unattributed(job.before.state, after.state, job.holder)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 from jupyter_core.utils import ensure_async
@@ -12,6 +13,8 @@ from ..model import Outcome
 from . import outside
 from .measure import measure
 from .request import Job
+
+_FROZEN = "gc.freeze() may be keeping it. Run gc.unfreeze(), and then Release."
 
 
 class KernelActions:
@@ -23,7 +26,7 @@ class KernelActions:
         if job.holder.kind != "kernel":
             return await outside.release(job)
         launch = self._registry.launch_of(job.holder.id)
-        await launch.work("release", caches_only=job.request.caches_only)
+        await launch.work("release", caches_only=job.request.caches_only, gpus=job.request.gpus)
         outcome = await measure(job, f"Released {job.holder.label}.")
         if job.holder.note and not outcome.freed_bytes:
             return Outcome(outcome.freed_bytes, f"{outcome.message} {job.holder.note}")
@@ -32,12 +35,15 @@ class KernelActions:
     async def drop(self, job: Job) -> Outcome:
         names, history = list(job.request.names), job.request.history
         reply = await self._registry.launch_of(job.holder.id).work(
-            "drop", names=names, history=history
+            "drop", names=names, history=history, gpu_is_quiet=job.holder.state == "idle"
         )
         done = f"Dropped {', '.join(names + ['the history'] * history)} in {job.holder.label}."
-        if reply["still_held_by"]:
-            done += f" Some of that memory is still held by {', '.join(reply['still_held_by'])}."
-        return await measure(job, done)
+        if holders := [*reply["still_held_by"], *filter(None, [reply["kept_by"]])]:
+            done += f" Some of that memory is still held by {', '.join(holders)}."
+        outcome = await measure(job, done)
+        if reply["frozen"] and not (holders or outcome.freed_bytes):
+            return replace(outcome, message=f"{outcome.message} {_FROZEN}")
+        return outcome
 
     async def restart(self, job: Job) -> Outcome:
         ready = await ensure_async(self._registry.managers.restart_kernel(job.holder.kernel_id))

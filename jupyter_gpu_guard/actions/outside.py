@@ -24,16 +24,35 @@ _RELEASE_SECONDS = 120
 
 
 async def end(job: Job) -> Outcome:
-    members, name = job.before.members.get(job.holder.id, ()), job.holder.label
-    if job.holder.kind == "terminal":
-        # The shell stays, and so does whatever else runs in it, such as an editor.
-        on_gpu = job.before.sizes(job.holder.id).keys()
-        members = [process for process in members if not on_gpu.isdisjoint(process.lineage())]
-        name = f"the GPU job in {name}"
+    holder, name = job.holder, job.holder.label
+    members = job.before.members.get(holder.id, ())
+    if job.request.pids or holder.kind in ("terminal", "kernel"):
+        # A terminal's shell stays, and so does whatever else runs in it, such as an editor.
+        chosen = _chosen(job)
+        members = [process for process in members if not chosen.isdisjoint(process.lineage())]
+        named = ", ".join(sorted({process.program.label for process in chosen}))
+        if holder.kind in ("terminal", "kernel"):
+            name = f"{named if job.request.pids else 'the GPU job'} in {name}"
+        else:
+            name = named
     await in_thread(lambda: _terminate(members))
     if any(process.handle() for process in members):
         raise RefusedError("failed", f"Killed {name}, but it has not exited.")
-    return await measure(job, f"Ended {name}.", vacates=True)
+    return await measure(job, f"Ended {name}.", vacates=set(members))
+
+
+def _chosen(job: Job) -> set[Process]:
+    holder, pids = job.holder, set(job.request.pids)
+    on_gpu = set(job.before.sizes(holder.id))
+    if holder.kernel:
+        children = {child.pid for child in holder.kernel.children}
+        if not pids or (pids & set(holder.pids)) - children:
+            advice = "Name the child processes to end, or restart the kernel."
+            raise RefusedError("unsupported", f"{holder.label} itself cannot be ended. {advice}")
+    if gone := pids - {process.pid for process in on_gpu}:
+        listed = ", ".join(map(str, sorted(gone)[:5]))
+        raise RefusedError("changed", f"PID {listed} is no longer a GPU process of {holder.label}.")
+    return {process for process in on_gpu if not pids or process.pid in pids}
 
 
 def _terminate(members: Sequence[Process]) -> None:
@@ -53,12 +72,11 @@ async def release(job: Job) -> Outcome:
     assert head
     assert head.program.connection_file
     with link_to(head.program.connection_file, head.pid) as link:
+        link.watch(lambda message: None)  # For the agent's questions.
         try:
-            installed = await asyncio.wait_for(link.install(), _INSTALL_SECONDS)
+            await asyncio.wait_for(link.install(), _INSTALL_SECONDS)
         except TimeoutError:
             raise RefusedError("busy", f"{job.holder.label} is running a cell.") from None
-        if not installed:
-            raise RefusedError("no_agent", f"{job.holder.label} is not a kernel that can release.")
         await link.ask("release", within=_RELEASE_SECONDS, caches_only=job.request.caches_only)
     return await measure(job, f"Released {job.holder.label}.")
 

@@ -25,6 +25,10 @@ class ActionRequest:
     note: str = ""
     #: Release caches, and leave even an out-of-memory traceback.
     caches_only: bool = False
+    #: Release on these GPUs, as far as the frameworks can tell them apart.
+    gpus: tuple[str, ...] = ()
+    #: End these processes, and no others.
+    pids: tuple[int, ...] = ()
     #: Go ahead only if the holder has been idle ever since this time.
     idle_since: datetime | None = None
 

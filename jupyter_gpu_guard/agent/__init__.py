@@ -3,8 +3,7 @@
 A kernel's environment need not have this package, so every module but this one is sent as
 source. They use only the standard library and IPython, and run on Python 3.8 and later.
 
-Once installed, the agent answers ``gpu_guard_request`` on the control channel (see
-``operations``) and publishes ``gpu_guard_event`` on iopub (see ``connection``).
+``adapter`` alone knows ipykernel. ``protocol`` describes what is said to the guard.
 """
 
 from __future__ import annotations
@@ -17,7 +16,8 @@ from pathlib import Path
 def install_expression() -> str:
     """An expression that installs the agent, for ``user_expressions`` of a silent request.
 
-    It leaves no name in the user's namespace, and does nothing the second time.
+    Its value is the protocol version of the kernel's agent, or text that says what the kernel
+    lacks. It leaves no name in the user's namespace, and does nothing the second time.
     """
     root = Path(__file__).parent
     sources = {
@@ -25,5 +25,10 @@ def install_expression() -> str:
         for path in sorted(root.rglob("*.py"))
     }
     sources["__init__.py"] = ""
-    bootstrap = sources.pop("bootstrap.py") + "\ninstall(sources)"
-    return f"__import__('builtins').exec({bootstrap!r}, {{'sources': {sources!r}}})"
+    bootstrap = sources.pop("bootstrap.py")
+    run = "(lambda builtins, scope: builtins.eval('exec(code) or install(sources)', scope))"
+    scope = {"code": bootstrap, "sources": sources}
+    return (
+        f"{run}(__import__('builtins'), {scope!r})"
+        " if __import__('sys').version_info >= (3, 8) else 'Python 3.8 or newer'"
+    )

@@ -25,7 +25,8 @@ class SourceImporter:
                 return ModuleSpec(
                     name,
                     loader,
-                    origin=f"<gpu-guard {file}>",
+                    # Debuggers neither show nor step into code that is named like this.
+                    origin=f"<frozen gpu-guard {file}>",
                     loader_state=self._sources[file],
                     is_package=file.endswith("__init__.py"),
                 )
@@ -39,8 +40,20 @@ class SourceImporter:
         exec(compile(spec.loader_state, spec.origin, "exec"), vars(module))
 
 
-def install(sources: dict[str, str]) -> None:
-    if PACKAGE not in sys.modules:
-        importer: Any = SourceImporter(sources)
-        sys.meta_path.insert(0, importer)
-        importlib.import_module(f"{PACKAGE}.connection").Connection()
+def install(sources: dict[str, str]) -> int | str:
+    """The agent's protocol version, or what the kernel lacks. A failure leaves nothing behind."""
+    if PACKAGE in sys.modules:
+        # The first version did not state its number.
+        return getattr(sys.modules.get(f"{PACKAGE}.protocol"), "VERSION", 1)
+    importer: Any = SourceImporter(sources)
+    sys.meta_path.insert(0, importer)
+    try:
+        lacking = importlib.import_module(f"{PACKAGE}.adapter").connect()
+    except Exception as error:
+        lacking = f"a kernel that can take GPU Guard's agent in ({type(error).__name__}: {error})"
+    if lacking is None:
+        return install(sources)
+    sys.meta_path.remove(importer)
+    for name in [name for name in sys.modules if name.partition(".")[0] == PACKAGE]:
+        del sys.modules[name]
+    return str(lacking)

@@ -1,7 +1,8 @@
 """Keeps a dying kernel's last words, by passing its standard error through a relay process.
 
 ipykernel reads descriptor 2 from a thread, which dies with the kernel before it can send a
-library's fatal line anywhere.
+library's fatal line anywhere. Descriptor 2 is changed once, and never again: whatever the user's
+code does with it afterwards stands.
 """
 
 from __future__ import annotations
@@ -14,8 +15,10 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
+
+from .threads import in_background
 
 assert sys.platform != "win32"
 
@@ -23,35 +26,46 @@ _STDERR = 2
 
 
 class Capture:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, kernels_own: os.stat_result) -> None:
         self._path = path
+        self._kernels_own = kernels_own
         self._started = threading.Lock()
         spec: Any = importlib.util.find_spec(".relay", __package__)
         self._source = spec.loader_state
 
+    @property
+    def started(self) -> bool:
+        return self._started.locked()
+
     def start(self) -> None:
-        if not self._started.acquire(blocking=False):
+        """Does nothing while the user's code has redirected standard error."""
+        # The first process of a container adopts every orphan, and would have the relay as a child.
+        if os.getpid() == 1 or self._is_redirected() or not self._started.acquire(blocking=False):
             return
         with ExitStack() as descriptors:
             tail = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
             descriptors.callback(os.close, tail)
             stderr_out, stderr_in = os.pipe()
             crash_out, crash_in = os.pipe()
-            for descriptor in (stderr_out, stderr_in, crash_out):
+            alive_out, alive_in = os.pipe()
+            for descriptor in (stderr_in, crash_out, alive_in):
                 descriptors.callback(os.close, descriptor)
             original = os.dup(_STDERR)
-            relay = self._launch(original, stderr_out, crash_out, tail)
-            os.dup2(stderr_in, _STDERR)
+            in_background(lambda: _stand_by(alive_out, stderr_out, original))
+            self._launch(original, stderr_out, crash_out, tail, alive_in)
+            if not self._is_redirected():
+                os.dup2(stderr_in, _STDERR)
         _report_crashes(crash_in)
-        threading.Thread(
-            target=_restore, args=(relay, original), name="gpu-guard-relay", daemon=True
-        ).start()
 
-    def _launch(self, original: int, *descriptors: int) -> subprocess.Popen[bytes]:
+    def _is_redirected(self) -> bool:
+        return not os.path.samestat(os.fstat(_STDERR), self._kernels_own)
+
+    def _launch(self, original: int, *descriptors: int) -> None:
+        """The process that is started here forks the relay and exits, so it is nobody's child."""
         arguments = map(str, (os.getpid(), *descriptors))
-        relay = subprocess.Popen(
+        subprocess.run(
             [sys.executable, "-I", "-S", "-", "gpu-guard-relay", *arguments],
-            stdin=subprocess.PIPE,
+            input=self._source.encode(),
             stdout=original,
             stderr=subprocess.DEVNULL,
             pass_fds=descriptors,
@@ -59,10 +73,6 @@ class Capture:
             # Jupyter interrupts and kills the kernel's whole process group.
             start_new_session=True,
         )
-        assert relay.stdin
-        with relay.stdin:
-            relay.stdin.write(self._source.encode())
-        return relay
 
 
 def _report_crashes(descriptor: int) -> None:
@@ -74,7 +84,10 @@ def _report_crashes(descriptor: int) -> None:
         os.register_at_fork(after_in_child=faulthandler.disable)
 
 
-def _restore(relay: subprocess.Popen[bytes], original: int) -> None:
+def _stand_by(relay_alive: int, source: int, onward: int) -> None:
     """If something kills the relay, standard error must go on working."""
-    relay.wait()
-    os.dup2(original, _STDERR)
+    with suppress(OSError):
+        os.read(relay_alive, 1)
+        while chunk := os.read(source, 65536):
+            while chunk:
+                chunk = chunk[os.write(onward, chunk) :]

@@ -13,6 +13,13 @@ _UNDERSCORES = ("_", "__", "___")
 _LAST_ERROR = ("last_type", "last_value", "last_traceback", "last_exc")
 
 
+def keepers(shell: Any) -> list[object]:
+    """The parts of IPython through which the user's names and the history can be reached."""
+    manager = shell.history_manager
+    namespaces = [shell.user_ns, shell.user_ns_hidden, manager.output_hist]
+    return [shell, shell.parent, shell.displayhook, shell.InteractiveTB, manager, *namespaces]
+
+
 def results(shell: Any) -> list[object]:
     named = [value for name, value in shell.user_ns_hidden.items() if _RESULT_NAME.fullmatch(name)]
     recent = [getattr(shell.displayhook, name) for name in _UNDERSCORES]

@@ -37,8 +37,8 @@ class ImportWatcher:
     frameworks that they never load, while a framework that loads always imports its own parts.
     """
 
-    def __init__(self) -> None:
-        self.listeners: list[Callable[[str], None]] = []
+    def __init__(self, on_import: Callable[[str], None]) -> None:
+        self._on_import = on_import
         self._seen = set(imported_frameworks())
         self._pid = os.getpid()
 
@@ -46,7 +46,6 @@ class ImportWatcher:
         for framework in imported_frameworks():
             if framework not in self._seen and os.getpid() == self._pid:
                 self._seen.add(framework)
-                for listener in self.listeners:
-                    # Whatever goes wrong here must not fail the user's import.
-                    with suppress(Exception):
-                        listener(framework)
+                # Whatever goes wrong here must not fail the user's import.
+                with suppress(Exception):
+                    self._on_import(framework)

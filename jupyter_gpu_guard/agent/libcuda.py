@@ -8,8 +8,16 @@ import sys
 import uuid
 from contextlib import suppress
 
+_loaded: ctypes.CDLL | None = None
+
 
 def _library() -> ctypes.CDLL | None:
+    global _loaded  # Each ``CDLL`` makes classes, which are garbage for the collector.
+    _loaded = _loaded or _find_library()
+    return _loaded
+
+
+def _find_library() -> ctypes.CDLL | None:
     if sys.platform == "win32":
         loaded = ctypes.WinDLL("kernel32").GetModuleHandleW("nvcuda.dll")
         return ctypes.WinDLL("nvcuda.dll") if loaded else None
@@ -22,14 +30,19 @@ def is_loaded() -> bool:
     return _library() is not None
 
 
-def active_devices() -> dict[int, str | None]:
-    """The UUID of each device on which this process has a context, by CUDA's ordinal."""
+def device_count() -> int:
+    """Zero until the user's code has initialised the driver."""
     library = _library()
     count = ctypes.c_int()
-    if library is None or library.cuDeviceGetCount(ctypes.byref(count)):
+    return 0 if library is None or library.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def active_devices() -> dict[int, str | None]:
+    """The UUID of each device on which this process has a context, by CUDA's ordinal."""
+    if (library := _library()) is None:
         return {}
     devices = {}
-    for ordinal in range(count.value):
+    for ordinal in range(device_count()):
         device, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
         library.cuDeviceGet(ctypes.byref(device), ordinal)
         library.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))

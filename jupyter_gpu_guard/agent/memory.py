@@ -1,18 +1,17 @@
-"""The GPU memory of all of a kernel's frameworks together."""
+"""The GPU memory of all of a kernel's frameworks together. Most of this calls CUDA."""
 
 from __future__ import annotations
 
-import gc
 from contextlib import suppress
-from typing import Any, Iterable
+from typing import Iterable, Sequence
 
 from . import libcuda
-from .errors import RefusedError
 from .frameworks import loaded_frameworks
 from .frameworks.base import Pool
+from .protocol import Content, RefusedError
 
 
-def summary() -> dict[str, Any]:
+def summary() -> Content:
     devices = libcuda.active_devices()
     pools: list[Pool] = []
     keeps_memory = []
@@ -23,32 +22,43 @@ def summary() -> dict[str, Any]:
             pools += own
             if own and framework.keeps_memory:
                 keeps_memory.append(framework.name)
-    caches = [pool.cache_bytes for pool in pools if pool.cache_bytes is not None]
     return {
         "cuda_loaded": _devices_are_fixed(),
         "devices": [
-            {
-                "ordinal": ordinal,
-                "uuid": uuid,
-                "reserved_bytes": sum(p.reserved_bytes for p in pools if p.ordinal == ordinal),
-                "live_bytes": sum(p.live_bytes for p in pools if p.ordinal == ordinal),
-            }
+            {"ordinal": ordinal, "uuid": uuid, **_sum([p for p in pools if p.ordinal == ordinal])}
             for ordinal, uuid in devices.items()
         ],
-        "cache_bytes": sum(caches) if caches else None,
         "preallocated": any(pool.preallocated for pool in pools),
         "keeps_memory": keeps_memory,
     }
 
 
-def release() -> list[str]:
-    """Collect garbage and empty caches. Return the frameworks whose caches were emptied."""
-    gc.collect()
-    devices = list(libcuda.active_devices())
+def _sum(pools: list[Pool]) -> Content:
+    caches = [pool.cache_bytes for pool in pools if pool.cache_bytes is not None]
+    return {
+        "reserved_bytes": sum(pool.reserved_bytes for pool in pools),
+        "reserved_is_exact": all(pool.exact for pool in pools),
+        "live_bytes": sum(pool.live_bytes for pool in pools),
+        "cache_bytes": sum(caches) if caches else None,
+        "managed_bytes": sum(pool.managed_bytes for pool in pools),
+    }
+
+
+def drop_plans() -> None:
+    for framework in loaded_frameworks():
+        with suppress(Exception):
+            framework.drop_plans()
+
+
+def empty_caches(devices: dict[int, str | None], gpus: Sequence[str] | None) -> list[str]:
+    """On those GPUs, or on all. Return the frameworks whose caches were emptied."""
+    # CUDA spells the UUID of a MIG slice with another prefix than NVML does.
+    wanted = {uuid[4:] for uuid in gpus or ()}
+    chosen = [key for key, uuid in devices.items() if not (gpus and uuid) or uuid[4:] in wanted]
     released, failures = [], []
-    for framework in loaded_frameworks() if devices else ():
+    for framework in loaded_frameworks() if chosen else ():
         try:
-            if framework.empty_caches(devices):
+            if framework.empty_caches(chosen):
                 released.append(framework.name)
         except Exception as error:
             failures.append(f"{framework.name} could not empty its cache: {error}")

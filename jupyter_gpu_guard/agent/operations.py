@@ -1,91 +1,119 @@
-"""What the agent can be asked. Each public method is an ``op``, and takes the request's fields."""
+"""What the agent can be asked. Each request has a thread of its own, and may block it."""
 
 from __future__ import annotations
 
 import gc
 import os
 import sys
-from typing import Any, Dict
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Callable, Sequence, TypeVar
 
-from .errors import RefusedError
+from . import libcuda, memory
+from .frameworks import prepare_adapter
 from .gate import Gate
-from .imports import ImportWatcher, imported_frameworks
+from .imports import imported_frameworks
+from .protocol import Content, RefusedError
+from .threads import CudaCalls, MainThread
 
-Reply = Dict[str, Any]
+if TYPE_CHECKING:
+    from .capture import Capture
+    from .core import Host
+    from .namespace import Namespace
 
+Result = TypeVar("Result")
+
+_OPERATIONS = frozenset(
+    "status inspect pinned_by_error release drop set_environment environment park_hazards"  # noqa: SIM905
+    " close_gate open_gate gate capture_stderr".split()
+)
 # Only these leave the kernel: the rest of an environment holds secrets.
 _SHARED_PREFIXES = ("CUDA", "CUDNN", "JAX_", "NVIDIA_", "PYTORCH_", "TF_", "XLA_")
 _SHARED_NAMES = ("CONDA_PREFIX", "HOME", "LD_LIBRARY_PATH", "LD_PRELOAD", "PATH", "VIRTUAL_ENV")
+#: How long cells are kept from starting while caches are emptied.
+_EMPTYING_SECONDS = 2
 
 
 class Operations:
-    """Each method imports what it needs, so a kernel that is never asked compiles none of it."""
-
-    def __init__(self, shell: Any, gate: Gate, imports: ImportWatcher) -> None:
-        self._shell = shell
+    def __init__(self, host: Host, main: MainThread, gate: Gate) -> None:
+        self._host = host
+        self._main = main
         self._gate = gate
-        self._imports = imports
-        self._memory_when_closed: Reply = {}
-        self._capturing = False
+        self._cuda = CudaCalls()
+        self._memory_when_closed: Content = {}
+        self._capture: Capture | None = None
+        self._namespace: Namespace | None = None
+        for framework in imported_frameworks():
+            prepare_adapter(framework)
 
-    def perform(self, request: dict[str, Any]) -> Reply:
+    def perform(self, request: Content) -> Content:
         arguments = dict(request)
         name = str(arguments.pop("op", None))
-        if name.startswith("_") or name == "perform" or not hasattr(self, name):
+        if name not in _OPERATIONS:
             raise RefusedError("unknown_op", f"The agent has no operation {name!r}.")
-        reply: Reply = getattr(self, name)(**arguments)
+        reply: Content = getattr(self, name)(**arguments)
         return reply
 
-    def status(self) -> Reply:
-        from . import memory
+    def on_framework(self, framework: str) -> None:
+        prepare_adapter(framework)
+        self.capture_if_wanted()
 
+    def capture_if_wanted(self) -> None:
+        if self._capture and not self._capture.started and imported_frameworks():
+            with suppress(OSError):
+                self._capture.start()
+
+    def status(self) -> Content:
+        figures = self._memory_when_closed if self._gate.closed else self._cuda.call(memory.summary)
         return {
-            "running": self._gate.running,
+            "pid": os.getpid(),
+            "running": self._main.runs_user_code,
             "frameworks": imported_frameworks(),
             "cuda_visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
             "cuda_device_order": os.environ.get("CUDA_DEVICE_ORDER"),
-            **(self._memory_when_closed if self._gate.closed else memory.summary()),
+            **figures,
         }
 
-    def inspect(self) -> Reply:
-        from .variables import Census
+    def inspect(self, gpu_is_quiet: bool = False) -> Content:
+        report = self._users_names().look(gpu_is_quiet=gpu_is_quiet).report()
+        return {**report, **self._cuda.call(memory.summary)}
 
-        with self._gate.action():
-            return Census(self._shell).report()
+    def pinned_by_error(self) -> Content:
+        """What only the traceback of an out-of-memory error keeps alive."""
+        return {"parts": self._users_names().pinned_by_error()}
 
-    def release(self, caches_only: bool = False) -> Reply:
-        from . import history, memory
+    def release(self, caches_only: bool = False, gpus: Sequence[str] | None = None) -> Content:
+        forget = bool if caches_only else self._users_names().forget_out_of_memory_traceback
+        forgot, released = self._free(forget, gpus)
+        return {"released": released, "traceback": forgot}
 
-        with self._gate.action():
-            forgot = not caches_only and history.forget_out_of_memory_traceback(self._shell)
-            return {"released": memory.release(), "traceback": forgot}
+    def drop(
+        self, names: Sequence[str] = (), history: bool = False, gpu_is_quiet: bool = False
+    ) -> Content:
+        namespace = self._users_names()
+        holders = namespace.look(gpu_is_quiet=gpu_is_quiet).others_holding(names, history)
+        self._free(partial(namespace.drop, names, history))
+        return {**holders, "frozen": namespace.frozen}
 
-    def drop(self, names: list[str] | tuple[()] = (), history: bool = False) -> Reply:
-        from . import memory, variables
-
-        with self._gate.action():
-            still_held_by = variables.drop(self._shell, names, with_history=history)
-            memory.release()
-            return {"still_held_by": still_held_by}
-
-    def set_environment(self, variables: dict[str, str | None]) -> Reply:
-        from . import memory
-
+    def set_environment(self, variables: dict[str, str | None]) -> Content:
         changes = {name: new for name, new in variables.items() if os.environ.get(name) != new}
-        if not changes:
-            return {}
-        # Needing a restart is the more useful answer for a kernel that is also busy or parked.
-        memory.refuse_if_read(changes)
-        with self._gate.action():
+
+        def change() -> None:
             memory.refuse_if_read(changes)
             for name, value in changes.items():
                 if value is None:
                     del os.environ[name]
                 else:
                     os.environ[name] = value
+
+        if changes:
+            # Needing a restart is the more useful answer for a kernel that is also busy or parked.
+            memory.refuse_if_read(changes)
+            self._between_cells(change)
         return {}
 
-    def environment(self) -> Reply:
+    def environment(self) -> Content:
         shared = {
             name: value
             for name, value in os.environ.copy().items()
@@ -94,39 +122,77 @@ class Operations:
         path = [str(entry) for entry in sys.path]
         return {"executable": sys.executable, "environ": shared, "sys_path": path}
 
-    def park_hazards(self) -> Reply:
-        from . import memory
+    def park_hazards(self) -> Content:
+        self._users_names()
+        return {"hazards": self._cuda.call(memory.park_hazards)}
 
-        with self._gate.action():
-            return {"hazards": memory.park_hazards()}
-
-    def close_gate(self) -> Reply:
-        from . import memory
-
+    def close_gate(self) -> Content:
         if not self._gate.closed:
-            with self._gate.action():
+            self._memory_when_closed = self._cuda.call(memory.summary)
+
+            def close() -> None:
                 # Garbage collected while parked could free GPU memory, and block doing so.
                 gc.collect()
-                self._memory_when_closed = memory.summary()
-                self._gate.close()
+                self._host.close_gate()
+
+            self._between_cells(close)
         return {}
 
-    def open_gate(self) -> Reply:
-        self._gate.open()
+    def open_gate(self) -> Content:
+        self._host.open_gate()
         return {}
 
-    def gate(self) -> Reply:
+    def gate(self) -> Content:
         return {"closed": self._gate.closed, "waiting": self._gate.waiting}
 
-    def capture_stderr(self, path: str) -> Reply:
+    def capture_stderr(self, path: str) -> Content:
         if sys.platform == "win32":
             raise RefusedError("unsupported", "Standard error is not captured on Windows.")
-        from . import capture
+        from .capture import Capture
 
-        if not self._capturing:
-            self._capturing = True
-            start = capture.Capture(path).start
-            self._imports.listeners.append(lambda framework: start())
-            if imported_frameworks():
-                start()
+        self._capture = self._capture or Capture(path, self._host.standard_error)
+        self.capture_if_wanted()
         return {}
+
+    def _between_cells(self, work: Callable[[], Result]) -> Result:
+        def unless_parked() -> Result:
+            self._refuse_if_parked()
+            return work()
+
+        self._refuse_if_parked()  # A cell that waits at the gate keeps the main thread.
+        return self._main.call(unless_parked)
+
+    def _refuse_if_parked(self) -> None:
+        if self._gate.closed:
+            raise RefusedError("parked", "The kernel is parked. Resume it first.")
+
+    def _users_names(self) -> Namespace:
+        """Refuses unless the kernel is idle. Most kernels are never asked, and compile less."""
+
+        def load() -> Namespace:
+            from .namespace import Namespace
+
+            self._namespace = self._namespace or Namespace(self._host.shell, self._between_cells)
+            return self._namespace
+
+        return self._between_cells(load)
+
+    def _free(
+        self, let_go: Callable[[], Result], gpus: Sequence[str] | None = None
+    ) -> tuple[Result, list[str]]:
+        """Let go of objects, finalize them, and give their memory back to the driver."""
+        namespace = self._users_names()
+        # Finalizers may call CUDA, so the main thread is asked only once that has answered.
+        devices = self._cuda.call(libcuda.active_devices)
+
+        def on_main_thread() -> tuple[Result, Future[list[str]]]:
+            result = let_go()
+            if devices:
+                memory.drop_plans()
+            namespace.collect_garbage()
+            emptying = self._cuda.start(partial(memory.empty_caches, devices, gpus))
+            wait([emptying], _EMPTYING_SECONDS)
+            return result, emptying
+
+        result, emptying = self._between_cells(on_main_thread)
+        return result, emptying.result()

@@ -6,7 +6,7 @@ import builtins
 import re
 from typing import Any
 
-from .references import is_a, type_name
+from .introspection import is_a, type_name
 
 _MESSAGE = re.compile(
     r"CUDA (error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import select
 import signal
 import sys
 from contextlib import suppress
@@ -21,19 +22,25 @@ class Relay:
         self._crash_report = crash_report
         self._tail_file = tail_file
         self._tail = b""
+        self._orphaned = False
 
     def run(self) -> None:
         # The kernel's children can hold both pipes open after it dies, so neither an end of file
-        # nor a broken pipe is sure to come. The alarm breaks into a blocked read or write.
-        signal.signal(signal.SIGALRM, self._stop_if_orphaned)
+        # nor a broken pipe is sure to come. The alarm breaks into a blocked write.
+        signal.signal(signal.SIGALRM, self._notice_death)
         signal.setitimer(signal.ITIMER_REAL, _CHECK_SECONDS, _CHECK_SECONDS)
-        with suppress(BlockingIOError):
-            while chunk := os.read(self._stderr, TAIL_BYTES):
+        sources = [self._stderr, self._crash_report]
+        while sources:
+            last_round = self._orphaned
+            # A fatal line comes before the traceback, so standard error is served first.
+            for source in select.select(sources, [], [], 0 if last_round else _CHECK_SECONDS)[0]:
+                if not (chunk := os.read(source, TAIL_BYTES)):
+                    sources.remove(source)
                 self._keep(chunk)
-                self._pass_on(chunk)
-        os.set_blocking(self._crash_report, False)
-        with suppress(BlockingIOError):
-            self._keep(os.read(self._crash_report, TAIL_BYTES // 2))
+                if source == self._stderr:
+                    self._pass_on(chunk)
+            if last_round:
+                return
 
     def _keep(self, chunk: bytes) -> None:
         self._tail = (self._tail + chunk)[-TAIL_BYTES:]
@@ -46,11 +53,14 @@ class Relay:
             while chunk:
                 chunk = chunk[os.write(_ONWARD, chunk) :]
 
-    def _stop_if_orphaned(self, *_: object) -> None:
-        if os.getppid() != self._kernel_pid:
+    def _notice_death(self, *_: object) -> None:
+        try:
+            os.kill(self._kernel_pid, 0)
+        except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), _ONWARD)
-            os.set_blocking(self._stderr, False)
+            self._orphaned = True
 
 
-if __name__ == "__main__":
-    Relay(*map(int, sys.argv[2:])).run()
+if __name__ == "__main__" and not os.fork():
+    # The last descriptor is only kept open, by which the kernel knows that the relay lives.
+    Relay(*map(int, sys.argv[2:-1])).run()

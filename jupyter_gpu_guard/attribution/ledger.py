@@ -24,6 +24,8 @@ class Account:
     entries: dict[str, dict[Process, int | None]] = field(default_factory=dict)
     #: The frameworks' own figures by GPU, ``None`` where they have none either.
     estimates: Mapping[str, int | None] = field(default_factory=dict)
+    #: Managed memory by GPU, which the driver counts as used but lists under no process.
+    managed: dict[str, int] = field(default_factory=dict)
     working: bool = False
 
     def pids(self) -> tuple[int, ...]:
@@ -36,7 +38,8 @@ class Account:
         figures = self.entries.get(gpu, {}).values()
         known = sum(size for size in figures if size)
         if figures and None not in figures:
-            return Usage(gpu, known)
+            managed = self.managed.get(gpu, 0)
+            return Usage(gpu, known + managed, "lower_bound" if managed else "driver")
         if at_least := max(known, self.estimates.get(gpu) or 0):
             return Usage(gpu, at_least, "lower_bound")
         return Usage(gpu, None, "unknown")
@@ -60,6 +63,20 @@ def open_accounts(
                 entries[process] = size
             account.working |= listed_id in working or process.pid in working
     return accounts
+
+
+def add_managed(
+    reading: Reading, accounts: Mapping[str, Account], managed: Mapping[str, Mapping[str, int]]
+) -> None:
+    """Managed memory can be paged out, so no more is booked than is otherwise unattributed."""
+    for device in reading.devices if managed else ():
+        gpu = device.gpu.uuid
+        usage = (each for account in accounts.values() for each in account.usage())
+        left = (device.gpu.used_bytes or 0) - sum(u.bytes or 0 for u in usage if u.gpu == gpu)
+        for key in sorted(managed.keys() & accounts.keys()):
+            if (size := min(managed[key].get(gpu, 0), left)) > 0:
+                accounts[key].managed[gpu] = size
+                left -= size
 
 
 def total_of(usage: Sequence[Usage]) -> int | None:

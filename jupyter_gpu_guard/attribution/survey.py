@@ -18,7 +18,7 @@ from ..driver.readings import Reading
 from ..model import Action, Activity, Finding, Holder, State
 from .activity import SHORTEST_LOOK_SECONDS, ActivityMeter, Cells
 from .census import Census
-from .ledger import NOTICEABLE_BYTES, Account, balance, open_accounts, total_of
+from .ledger import NOTICEABLE_BYTES, Account, add_managed, balance, open_accounts, total_of
 from .owners import Owner, Root, Viewer
 from .processes import HUB_USER_VARIABLE, Process
 
@@ -35,6 +35,8 @@ class KernelFacts:
     cells: Cells = _NO_CELLS
     #: The frameworks' own figures by GPU UUID, ``None`` where a GPU is in use without one.
     estimates: Mapping[str, int | None] = field(default_factory=dict)
+    #: Their managed memory by GPU UUID, which the driver lists under no process.
+    managed: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,7 @@ class Survey:
         accounts = open_accounts(reading, self._census.listed, self._census.owners)
         members = self._census.members
         self._add_estimates(reading, accounts, roots, kernels)
+        add_managed(reading, accounts, {key: k.managed for key, k in kernels.items() if k.managed})
         holders = self._describe(accounts, members, kernels, scrutinize)
         gpus = balance(reading, holders)
 

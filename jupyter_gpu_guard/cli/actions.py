@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
 import click
 from rich.text import Text
 
-from ..model import Action, GoneError, Holder, RefusedError, Variable
+from ..attribution.ledger import NOTICEABLE_BYTES
+from ..model import Action, GoneError, Holder, HolderDetails, Outcome, RefusedError, Variable
 from ..units import format_bytes
 from .machine import Machine, open_machine
 from .names import complete_name, find_holder
@@ -38,8 +40,13 @@ def release(name: str | None, all_idle: bool) -> None:
     with open_machine() as machine:
         if name is None:
             _release_all_idle(machine)
-        else:
-            _act(machine, find_holder(machine.look(), name), "release")
+            return
+        overview = machine.look()
+        holder = find_holder(overview, name)
+        outcome = _act(machine, holder, "release")
+        server = overview.servers[holder.id]
+        if server and holder.kernel and (outcome.freed_bytes or 0) < NOTICEABLE_BYTES:
+            _list_unnamed(holder, server.details(holder.id))
 
 
 @click.command()
@@ -64,10 +71,13 @@ def drop(name: str, variables: tuple[str, ...], history: bool, yes: bool) -> Non
         if server is None or "drop" not in holder.actions:
             raise RefusedError("not_offered", _not_offered(holder, "drop"))
         if not variables and not history:
-            _list_variables(holder, server.variables(holder.id))
+            _list_variables(holder, details := server.details(holder.id))
+            _list_unnamed(holder, details)
             return
         if not yes:
-            _confirm(_drop_question(holder, variables, history, server.variables(holder.id)))
+            _confirm(
+                _drop_question(holder, variables, history, server.details(holder.id).variables)
+            )
         _act(machine, holder, "drop", names=variables, history=history)
 
 
@@ -151,7 +161,7 @@ def shutdown(name: str, yes: bool, force: bool) -> None:
 @_yes
 @_force
 def end(name: str, yes: bool, force: bool) -> None:
-    """End a leftover, a terminal's GPU job or another process of yours.
+    """End a leftover, a terminal's GPU job, a kernel's child or another process of yours.
 
     It is asked to stop, and killed if it does not.
 
@@ -162,10 +172,11 @@ def end(name: str, yes: bool, force: bool) -> None:
     _act_at_a_cost(name, "end", "End {}? Whatever it has not saved is lost.", yes, force)
 
 
-def _act(machine: Machine, holder: Holder, action: Action, **body: Any) -> None:
+def _act(machine: Machine, holder: Holder, action: Action, **body: Any) -> Outcome:
     with console(stderr=True).status(Text(plain(f"{holder.label}: {action}"))):
         outcome = machine.act(holder, action, **body)
     say(outcome.message)
+    return outcome
 
 
 def _act_at_a_cost(name: str, action: Action, question: str, yes: bool, force: bool) -> None:
@@ -176,9 +187,17 @@ def _act_at_a_cost(name: str, action: Action, question: str, yes: bool, force: b
         if holder.state != "idle" and not force:
             doing = "may be working" if holder.state == "unknown" else f"is {holder.state}"
             raise RefusedError("busy", f"{holder.label} {doing}. Add --force to go ahead anyway.")
+        subject, body = f"{holder.label} ({format_bytes(holder.bytes)})", {}
+        if action == "end" and holder.kernel:
+            named = [child for child in holder.kernel.children if str(child.pid) == name]
+            children = named or holder.kernel.children
+            if name.isdigit() and not named:
+                raise RefusedError("not_offered", f"{name} is the kernel itself. Restart it.")
+            listed = ", ".join(f"{child.name} (PID {child.pid})" for child in children)
+            subject, body = f"{listed} in {holder.label}", {"pids": [c.pid for c in children]}
         if not yes:
-            _confirm(question.format(f"{holder.label} ({format_bytes(holder.bytes)})"))
-        _act(machine, holder, action, force=force)
+            _confirm(question.format(subject))
+        _act(machine, holder, action, force=force, **body)
 
 
 def _release_all_idle(machine: Machine) -> None:
@@ -191,7 +210,7 @@ def _release_all_idle(machine: Machine) -> None:
     failures = 0
     for holder in idle:
         try:
-            _act(machine, holder, "release")
+            _act(machine, holder, "release", caches_only=True)
         except (RefusedError, GoneError) as error:
             say(f"{holder.label}: {error}", stderr=True)
             failures += 1
@@ -209,12 +228,29 @@ def _not_offered(holder: Holder, action: Action) -> str:
     return f"{holder.label} does not accept {action}{now}. {offered}".strip()
 
 
-def _list_variables(holder: Holder, variables: Sequence[Variable]) -> None:
-    if not variables:
+def _list_variables(holder: Holder, details: HolderDetails) -> None:
+    if not details.variables:
         say(f"No variable in {holder.label} is known to hold GPU memory.")
-    for variable in variables:
-        also = f"  also in {', '.join(variable.shared_with)}" if variable.shared_with else ""
-        say(f"{format_bytes(variable.bytes):>9}  {variable.name} ({variable.type}){also}")
+    for variable in details.variables:
+        others = ", ".join((*variable.shared_with, *filter(None, [variable.kept_by])))
+        graph = " and its graph" if variable.graph_bytes else ""
+        also = f"  also in {others}" if others else ""
+        say(f"{format_bytes(variable.bytes):>9}  {variable.name} ({variable.type}{graph}){also}")
+    if details.variables_note:
+        say(details.variables_note)
+
+
+def _list_unnamed(holder: Holder, details: HolderDetails) -> None:
+    """The memory that is in no variable and no cache, with the way to free it."""
+    name = shlex.quote(holder.label)
+    ways = {
+        "history": f"Out and the last traceback: jupyter gpu-guard drop {name} --history",
+        "children": f"Child processes: jupyter gpu-guard end {name}",
+    }
+    for part in details.parts:
+        way = part.detail if part.kind == "other" else ways.get(part.kind)
+        if way and part.bytes >= NOTICEABLE_BYTES:
+            say(f"{format_bytes(part.bytes):>9}  {way}")
 
 
 def _drop_question(

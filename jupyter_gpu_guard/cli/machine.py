@@ -38,7 +38,7 @@ class Machine:
             return server.act(holder.id, action, body)
         from ..actions import standalone
 
-        return standalone.act(self.survey, holder.id, action, force=body.get("force", False))
+        return standalone.act(self.survey, holder.id, action, **body)
 
     def _local_state(self) -> State:
         for _ in range(_FIRST_READINGS):

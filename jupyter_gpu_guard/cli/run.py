@@ -142,7 +142,7 @@ class Search:
             tried_at = self._tried_at.get((holder.id, action), -math.inf)
             if time.monotonic() - tried_at > _RETRY_ACTION_SECONDS:
                 try:
-                    say(self._machine.act(holder, action).message, stderr=True)
+                    say(self._machine.act(holder, action, caches_only=True).message, stderr=True)
                 except (RefusedError, GoneError) as error:
                     say(f"Could not {action} {holder.label}: {error}", stderr=True)
                 self._tried_at[holder.id, action] = time.monotonic()

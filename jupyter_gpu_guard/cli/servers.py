@@ -17,10 +17,10 @@ from urllib.parse import quote, urlsplit
 import psutil
 from jupyter_core.paths import jupyter_runtime_dir
 
-from ..model import Action, GoneError, Outcome, RefusedError, State, Variable
+from ..model import Action, GoneError, HolderDetails, Outcome, RefusedError, State
 from .decoding import decode
 
-_READ_SECONDS = 10
+_READ_SECONDS = 20
 # Parking copies all of a kernel's GPU memory.
 _ACTION_SECONDS = 900
 
@@ -35,9 +35,8 @@ class Server:
     def state(self) -> State:
         return decode(State, self._call("GET", "state"))
 
-    def variables(self, holder_id: str) -> list[Variable]:
-        details = self._call("GET", f"holders/{quote(holder_id, safe='')}")
-        return [decode(Variable, variable) for variable in details["variables"] or ()]
+    def details(self, holder_id: str) -> HolderDetails:
+        return decode(HolderDetails, self._call("GET", f"holders/{quote(holder_id, safe='')}"))
 
     def act(self, holder_id: str, action: Action, body: dict[str, Any]) -> Outcome:
         path = f"holders/{quote(holder_id, safe='')}/{action}"

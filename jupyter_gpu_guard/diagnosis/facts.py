@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 
 import psutil
 
-from ..model import Gpu, Holder, State, Variable
+from ..model import Gpu, Holder, Part, State, Variable
 from .host import HostMemory, host_memory, unwritable_cache
 
 
@@ -40,6 +40,7 @@ class Facts:
     source: str = ""
     #: The kernel's GPU variables, largest first.
     variables: tuple[Variable, ...] = ()
+    parts: tuple[Part, ...] = ()
     traceback_bytes: int = 0
     history_bytes: int = 0
 

@@ -75,20 +75,31 @@ def _against(rival: Holder, gpu: Gpu, worthwhile: int) -> Iterator[Remedy]:
     if rival.state != "idle":
         return
     # Another program's kernel cannot say what it would give back, and trying costs nothing.
-    releasable = rival.memory.releasable_bytes if rival.memory else None
+    releasable = rival.memory.on(gpu.uuid).releasable_bytes if rival.memory else None
     enough = rival.kind == "process" or (releasable and releasable >= worthwhile)
     # A released kernel keeps its context, which is all it takes to block an exclusive GPU.
     if "release" in rival.actions and enough and not gpu.exclusive:
         yield Remedy("release", f"Release {rival.label}", rival.id)
     if "park" in rival.actions:
         yield Remedy("park", f"Park {rival.label}", rival.id)
-    if "end" in rival.actions:
+    if rival.kernel:
+        yield from end_children(rival, gpu, worthwhile)
+    elif "end" in rival.actions:
         yield Remedy("end", f"End {rival.label}", rival.id)
     if "restart" in rival.actions:
         if rival.memory and rival.memory.preallocated and can_grow_on_demand(rival):
             label = f"Restart {rival.label} to grow on demand"
             yield Remedy("grow_on_demand", label, rival.id)
         yield Remedy("restart", f"Restart {rival.label}", rival.id)
+
+
+def end_children(holder: Holder, gpu: Gpu, worthwhile: int) -> Iterator[Remedy]:
+    children = holder.kernel.children if holder.kernel and "end" in holder.actions else ()
+    if sum(child.bytes_on(gpu.uuid) for child in children) >= max(worthwhile, 1):
+        there = [child for child in children if child.bytes_on(gpu.uuid)]
+        name = there[0].name if len(there) == 1 else f"{len(there)} child processes"
+        pids = tuple(child.pid for child in there)
+        yield Remedy("end", f"End {name} in {holder.label}", holder.id, pids=pids)
 
 
 def can_grow_on_demand(holder: Holder) -> bool:

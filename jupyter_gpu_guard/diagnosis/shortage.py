@@ -9,7 +9,13 @@ from ..units import MIB, format_bytes
 from ..visible_devices import GROW_ON_DEMAND
 from .facts import Facts
 from .pressure import Pressure
-from .remedies import HEADROOM_BYTES, describe_holder, move_remedies, remedies_for_room
+from .remedies import (
+    HEADROOM_BYTES,
+    describe_holder,
+    end_children,
+    move_remedies,
+    remedies_for_room,
+)
 from .signatures import Match
 from .wording import advice
 
@@ -17,6 +23,10 @@ _LIBRARIES = ("cuDNN", "cuBLAS", "cuSOLVER", "cuSPARSE", "cuFFT", "cuRAND", "NCC
 _MOST_VARIABLES = 3
 _HISTORY = frozenset({"Out", "sys.last_traceback"})
 _WORTH_FREEING_BYTES = 64 * MIB
+_KEPT = {
+    "module": "Empty what keeps it, as with cache_clear() for an lru_cache, and run again.",
+    "frozen": "Run gc.unfreeze() and gc.collect(), and run again.",
+}
 
 
 def contention(match: Match, facts: Facts, pressure: Pressure) -> Finding:
@@ -94,13 +104,19 @@ def grows_on_demand(facts: Facts) -> bool:
 
 def own_usage(match: Match, facts: Facts, pressure: Pressure, reloaded: Variable | None) -> Finding:
     largest = [v for v in facts.variables if v.bytes >= _WORTH_FREEING_BYTES][:_MOST_VARIABLES]
-    if reloaded:
+    tips = advice(match.signature.says or "own_usage")
+    if elsewhere := _held_elsewhere(facts, pressure):
+        # A smaller batch is no answer while that much is held by something else.
+        explanation, remedies = elsewhere
+        summary, tips = f"{_opening(match, pressure)} {explanation}", ()
+    elif reloaded and not reloaded.kept_by:
         summary = (
             f"This cell loads `{reloaded.name}` again while the old one "
             f"({format_bytes(reloaded.bytes)}) is alive. Drop it and run again."
         )
         # Releasing the half-loaded copy alone would only let the cell fail in the same way.
-        remedies = [*_drops(facts, [reloaded]), *_history_remedies(facts)]
+        half_loaded = facts.traceback_bytes >= _WORTH_FREEING_BYTES
+        remedies = [*_drops(facts, [reloaded], half_loaded), *_history_remedies(facts)]
     else:
         summary = _own_summary(match, pressure, largest)
         remedies = [*_history_remedies(facts), *_drops(facts, largest)]
@@ -111,8 +127,29 @@ def own_usage(match: Match, facts: Facts, pressure: Pressure, reloaded: Variable
         "own_usage",
         summary,
         evidence=tuple(_own_evidence(match, facts, largest)),
-        remedies=(*remedies, *advice(match.signature.says or "own_usage")),
+        remedies=(*remedies, *tips),
     )
+
+
+def _held_elsewhere(facts: Facts, pressure: Pressure) -> tuple[str, list[Remedy]] | None:
+    """Where most of the kernel's memory is not the notebook's to drop, whose it is."""
+    gpu, holder, own = pressure.gpu, facts.holder, pressure.own or 0
+    if gpu is None or holder is None or holder.kernel is None or own < pressure.total / 4:
+        return None
+    if pressure.requested and pressure.requested > pressure.total:
+        return None
+    total = format_bytes(pressure.total)
+    children = [child for child in holder.kernel.children if child.bytes_on(gpu.uuid)]
+    if 2 * (held := sum(child.bytes_on(gpu.uuid) for child in children)) >= own:
+        who = f"{len(children)} child processes of this kernel hold"
+        if len(children) == 1:
+            who = f"This kernel's child process {children[0].name} (PID {children[0].pid}) holds"
+        return f"{who} {format_bytes(held)} of the {total}.", [*end_children(holder, gpu, 0)]
+    for part in facts.parts:
+        if part.gpu == gpu.uuid and part.reference in _KEPT and 2 * part.bytes >= own:
+            nameless = f"{format_bytes(part.bytes)} of the {total} is in no variable."
+            return f"{nameless} {part.detail}", [Remedy("advice", _KEPT[part.reference])]
+    return None
 
 
 def _own_summary(match: Match, pressure: Pressure, largest: list[Variable]) -> str:
@@ -146,13 +183,13 @@ def _history_remedies(facts: Facts) -> Iterator[Remedy]:
         yield Remedy("drop", "Drop the output history", facts.holder_id, history=True)
 
 
-def _drops(facts: Facts, variables: list[Variable]) -> Iterator[Remedy]:
+def _drops(facts: Facts, variables: list[Variable], history_too: bool = False) -> Iterator[Remedy]:
     offered: set[str] = set()
     for variable in variables:
         # Memory that two names share comes back only when both go.
         names = (variable.name, *(name for name in variable.shared_with if name not in _HISTORY))
-        history = not _HISTORY.isdisjoint(variable.shared_with)
+        history = history_too or not _HISTORY.isdisjoint(variable.shared_with)
         label = f"Drop {', '.join(names)}{' and the history' if history else ''}"
-        if variable.name not in offered:
+        if variable.name not in offered and not variable.kept_by:
             yield Remedy("drop", label, facts.holder_id, names=names, history=history)
         offered.update(names)

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import psutil
@@ -23,8 +22,9 @@ from ..diagnosis.facts import Facts, gather_facts
 from ..diagnosis.host import HostMemory, host_memory
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Event, Launch
-from ..model import Finding, RefusedError, State, Variable
+from ..model import Finding, RefusedError, State
 from ..monitor.monitor import Monitor
+from ..monitor.parts import parts_of, variables_of
 from ..settings import GpuGuardSettings
 from ..visible_devices import VISIBLE
 
@@ -32,6 +32,7 @@ from ..visible_devices import VISIBLE
 _SAME_FAILURE_SECONDS = 3
 _RELAY_FLUSH_SECONDS = 0.5
 _CELL_END_SECONDS = 1
+_LOOK_SECONDS = 6
 
 
 @dataclass
@@ -128,10 +129,12 @@ class Failures:
         with suppress(RefusedError, TimeoutError):
             # An error is published just before its cell ends, and until then the agent refuses.
             await asyncio.wait_for(witness.cell_over.wait(), _CELL_END_SECONDS)
-            report = await launch.work("inspect", within=1.5)
+            report = await launch.work("inspect", within=_LOOK_SECONDS)
+            devices = launch.devices(facts.state.gpus, report)
             return replace(
                 facts,
-                variables=variables_of(report["variables"]),
+                variables=variables_of(report),
+                parts=parts_of(facts.holder, devices, report) if facts.holder else (),
                 traceback_bytes=report["traceback_bytes"],
                 history_bytes=report["history_bytes"],
             )
@@ -194,12 +197,6 @@ def _remove_abandoned_tails() -> None:
         server = server_of(path.stem.removeprefix("stderr-"))
         if server and not psutil.pid_exists(server):
             path.unlink(missing_ok=True)
-
-
-def variables_of(reported: list[dict[str, Any]]) -> tuple[Variable, ...]:
-    return tuple(
-        Variable(v["name"], v["type"], v["bytes"], tuple(v["shared_with"])) for v in reported
-    )
 
 
 async def _gather(launch: Launch, state: State) -> Facts:

@@ -20,7 +20,7 @@ from ..actions.request import ActionRequest
 from ..attribution.survey import Survey
 from ..concurrency import Tasks
 from ..kernels.registry import KernelRegistry
-from ..model import Action, Finding, GoneError, Holder, Outcome, RefusedError, State
+from ..model import Action, Finding, GoneError, Holder, HolderDetails, Outcome, RefusedError, State
 from ..monitor.monitor import Monitor
 from ..parking.service import Parking
 from ..policy.warning import Thresholds
@@ -128,12 +128,13 @@ class Guard:
     ) -> tuple[Literal["release", "park"], Outcome] | None:
         return await self._idle.answer_for_owner(await self.monitor.recent(), gpus, asker)
 
-    async def holder(self, holder_id: str) -> dict[str, Any]:
+    async def holder(self, holder_id: str) -> HolderDetails:
         snapshot = await self.monitor.recent()
         if (holder := snapshot.state.holder(holder_id)) is None:
             raise GoneError("No such holder has GPU memory now.")
-        launch = self.registry.launch_of(holder_id) if holder.memory else None
-        return await holder_details(snapshot, holder, launch)
+        local = holder.kernel and not holder.kernel.remote
+        launch = self.registry.launch_of(holder_id) if local else None
+        return await holder_details(self.monitor, holder, launch)
 
     async def kernel(self, kernel_id: str) -> dict[str, Any]:
         kernel = await self.registry.find(kernel_id)

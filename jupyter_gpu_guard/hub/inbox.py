@@ -97,8 +97,7 @@ class Inbox:
             choice, outcome = answered
         else:
             choice = request.relief
-            # The owner is not there to say whether a traceback is still wanted.
-            action = ActionRequest(actor=request.asker, why="hub_request", caches_only=True)
+            action = ActionRequest(actor=request.asker, why="hub_request")
             try:
                 outcome = await relieve(guard, choice, request.gpus, action)
             except RefusedError as refusal:

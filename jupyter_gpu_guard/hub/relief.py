@@ -26,7 +26,10 @@ async def relieve(
     outcomes, refusals = [], []
     for holder in idle:
         try:
-            while_idle = replace(request, idle_since=holder.idle_since)
+            # The owner has not asked it of this kernel, so a traceback stays.
+            while_idle = replace(
+                request, idle_since=holder.idle_since, caches_only=True, gpus=tuple(gpus)
+            )
             outcomes.append(await guard.act(holder.id, relief, while_idle))
         except RefusedError as refusal:
             refusals.append(refusal)

@@ -11,6 +11,7 @@ from typing import Literal
 
 from jupyter_client.connect import KernelConnectionInfo
 
+from ..agent.protocol import EVENT, VERSION
 from ..attribution.activity import Cells
 from ..attribution.owners import Root
 from ..model import Gpu, RefusedError, Usage
@@ -50,11 +51,13 @@ class Launch:
         self.environment = dict(environment)
         self.link: AgentLink | None = None
         self.has_agent = False
+        #: Why it cannot have one.
+        self.agent_refusal: str | None = None
         #: The agent's latest ``status`` reply.
         self.status: Message = {}
         self.status_is_old = False
-        #: What only the traceback of an out-of-memory error keeps alive.
-        self.oom_traceback_bytes = 0
+        #: What only the traceback of an out-of-memory error keeps alive, by CUDA's ordinal.
+        self.pinned_by_error: dict[int, int] = {}
         self.imported_framework = False
         #: The free memory that it needs to come back. Empty unless it is parked.
         self.resume_needs: tuple[Usage, ...] = ()
@@ -95,10 +98,16 @@ class Launch:
 
     async def install_agent(self) -> None:
         assert self.link
-        if await self.link.install() and not self.ended:
-            self.has_agent = self.status_is_old = True
-            self._turns += 1
-            self._notify(self, "agent_ready")
+        try:
+            if await self.link.install() != VERSION:
+                raise RefusedError("no_agent", "It has the agent of another version of GPU Guard.")
+        except RefusedError as refusal:
+            self.agent_refusal = refusal.message
+        else:
+            if not self.ended:
+                self.has_agent = self.status_is_old = True
+                self._turns += 1
+                self._notify(self, "agent_ready")
         self._install_over.set()
 
     async def wait_for_agent(self, seconds: float) -> None:
@@ -117,7 +126,8 @@ class Launch:
     ) -> Message:
         """For operations that cost the kernel next to nothing."""
         if not (self.link and self.has_agent):
-            raise RefusedError("no_agent", "This needs a Python kernel that has finished starting.")
+            starting = "This needs a Python kernel that has finished starting."
+            raise RefusedError("no_agent", self.agent_refusal or starting)
         return await self.link.ask(operation, within=within, **arguments)
 
     async def work(
@@ -130,9 +140,9 @@ class Launch:
         finally:
             self._agent_jobs -= 1
             self._turns += 1
-            if operation not in ("inspect", "status"):
+            if operation not in ("inspect", "pinned_by_error", "status"):
                 self.status_is_old = True
-                self._traceback_changed |= self.oom_traceback_bytes > 0
+                self._traceback_changed |= bool(self.pinned_by_error)
 
     async def refresh_status(self) -> None:
         self.status_is_old = False
@@ -148,9 +158,9 @@ class Launch:
                     if began < asked_at - _LOST_IDLE_SECONDS:
                         self._end_execution(key)
             if self._traceback_changed and self.imported_framework and not self.running:
-                report = await self.work("inspect")
+                parts = (await self.work("pinned_by_error"))["parts"]
                 self._traceback_changed = False
-                self.oom_traceback_bytes = report["traceback_bytes"] * report["oom_traceback"]
+                self.pinned_by_error = {part["ordinal"]: part["bytes"] for part in parts}
 
     def cuda_environment(self) -> dict[str, str]:
         """Its environment, with what its own code has done to the choice of GPUs."""
@@ -170,22 +180,23 @@ class Launch:
         """Those that choosing would move it to."""
         return () if self.overrides_choice else allowed_gpus(gpus, self.inherited)
 
-    def estimates(self, gpus: Sequence[Gpu]) -> dict[str, int | None]:
-        """What its frameworks say they have, by GPU UUID."""
-        if self.parked or not self.status.get("devices"):
+    def devices(self, gpus: Sequence[Gpu], figures: Message | None = None) -> dict[str, Message]:
+        """What its frameworks say they have, by GPU UUID: in ``figures``, or at the last status."""
+        listed = (figures or self.status).get("devices")
+        if self.parked or not listed:
             return {}
         by_ordinal = dict(enumerate(visible_gpus(gpus, self.cuda_environment()) or ()))
-        estimates: dict[str, int | None] = {}
-        for device in self.status["devices"]:
+        devices = {}
+        for device in listed:
             # CUDA spells the UUID of a MIG slice with another prefix than NVML does.
             named = (gpu for gpu in gpus if gpu.uuid[4:] == (device["uuid"] or "")[4:])
             if gpu := next(named, by_ordinal.get(device["ordinal"])):
-                estimates[gpu.uuid] = device["reserved_bytes"] or None
-        return estimates
+                devices[gpu.uuid] = device
+        return devices
 
     def _on_message(self, message: Message) -> None:
         kind, content, parent = message["msg_type"], message["content"], message["parent_header"]
-        if kind == "gpu_guard_event":
+        if kind == EVENT:
             if content["event"] == "framework_imported":
                 self.imported_framework = self.status_is_old = self._agent_is_cold = True
             self._notify(self, content["event"])
@@ -211,6 +222,6 @@ class Launch:
         self._executions.pop(key, None)
         self._last_cell_ended = datetime.now(UTC)
         self._turns += 1
-        self._traceback_changed |= self.oom_traceback_bytes > 0
+        self._traceback_changed |= bool(self.pinned_by_error)
         self.status_is_old = True
         self._notify(self, "cell_ended")

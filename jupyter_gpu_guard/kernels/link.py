@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import asyncio
 import hmac
 import json
@@ -15,14 +16,15 @@ from jupyter_client.asynchronous.client import AsyncKernelClient
 from jupyter_client.connect import KernelConnectionInfo
 
 from ..agent import install_expression
+from ..agent.protocol import ANSWER, EVENT, REPLY, REQUEST, VERSION
 from ..model import RefusedError
 
 #: The server and the page must not take these for the user's activity.
-MESSAGE_TYPES = ("gpu_guard_request", "gpu_guard_reply", "gpu_guard_event")
+MESSAGE_TYPES = (REQUEST, REPLY, EVENT, ANSWER)
 
 Message = dict[str, Any]
 
-_WATCHED_TYPES = frozenset({"status", "execute_input", "error", "gpu_guard_event"})
+_WATCHED_TYPES = frozenset({"status", "execute_input", "error", EVENT})
 _IPYKERNEL_TOPICS = b"kernel."
 
 
@@ -36,6 +38,7 @@ class AgentLink:
         self._readers: list[asyncio.Task[None]] = []
         self._replies: dict[str, asyncio.Future[Message]] = {}
         self._control: zmq.asyncio.Socket | None = None
+        self._shell: zmq.asyncio.Socket | None = None
         self._iopub: zmq.asyncio.Socket | None = None
 
     def __enter__(self) -> Self:
@@ -58,11 +61,10 @@ class AgentLink:
         self._iopub = self._open(self._client.connect_iopub())
         self._readers.append(asyncio.ensure_future(self._broadcasts(self._iopub, on_message)))
 
-    async def install(self) -> bool:
-        """Install the agent when the kernel is next free. False if it cannot run there."""
-        shell = self._open(self._client.connect_shell())
-        reader = asyncio.ensure_future(self._collect_replies(shell))
-        self._readers.append(reader)
+    async def install(self) -> int:
+        """Install the agent when the kernel is next free, and return its protocol version."""
+        shell = self._shell = self._open(self._client.connect_shell())
+        self._readers.append(asyncio.ensure_future(self._collect_replies(shell)))
         content = {
             "code": "",
             "silent": True,
@@ -77,14 +79,12 @@ class AgentLink:
             if reply["status"] != "aborted":
                 break
             await asyncio.sleep(0.1)
-        reader.cancel()
-        shell.close(linger=0)
-        installed: bool = reply.get("user_expressions", {}).get("agent", {}).get("status") == "ok"
-        if installed and self._iopub and not self._iopub.closed:
+        version = _installed_version(reply)
+        if self._iopub and not self._iopub.closed:
             # Now known to be ipykernel, whose topics let the socket drop all printed output.
             self._iopub.subscribe(_IPYKERNEL_TOPICS)
             self._iopub.unsubscribe(b"")
-        return installed
+        return version
 
     async def ask(self, operation: str, *, within: float | None, **arguments: object) -> Message:
         """The agent's reply, or ``RefusedError`` if it refuses, fails or stays silent."""
@@ -94,7 +94,7 @@ class AgentLink:
         try:
             async with asyncio.timeout(within):
                 content = {"op": operation, **arguments}
-                reply = await self._request(self._control, "gpu_guard_request", content)
+                reply = await self._request(self._control, REQUEST, content)
         except TimeoutError:
             raise RefusedError("no_answer", "The kernel did not answer in time.") from None
         if reply["status"] != "ok":
@@ -105,10 +105,22 @@ class AgentLink:
         self._sockets.append(socket)
         return socket  # type: ignore[no-any-return]
 
+    def _message(self, kind: str, content: Message) -> Message:
+        message: Message = self._session.msg(kind, content, metadata={"version": VERSION})
+        return message
+
+    async def _answer(self, question: Message) -> None:
+        """To ``wake``, the answer's arrival is all that matters."""
+        if self._shell:
+            known = question["event"] == "wake"
+            answer = {"status": "ok"} if known else {"status": "refused", "reason": "unknown_op"}
+            message = self._message(ANSWER, {"id": question["id"], **answer})
+            await self._shell.send_multipart(self._session.serialize(message))
+
     async def _request(self, socket: zmq.asyncio.Socket, kind: str, content: Message) -> Message:
         if socket.closed:
             return {"status": "error", "message": "The kernel has gone."}
-        message = self._session.msg(kind, content)
+        message = self._message(kind, content)
         reply: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
         self._replies[message["msg_id"]] = reply
         try:
@@ -132,7 +144,10 @@ class AgentLink:
         while True:
             with suppress(ValueError):
                 _, frames = self._session.feed_identities(await socket.recv_multipart())
-                if message := self._watched_message([bytes(frame) for frame in frames[:5]]):
+                message = self._watched_message([bytes(frame) for frame in frames[:5]])
+                if message and message["msg_type"] == EVENT and "id" in message["content"]:
+                    await self._answer(message["content"])
+                elif message:
                     on_message(message)
             # A socket with a backlog never yields by itself.
             await asyncio.sleep(0)
@@ -151,3 +166,14 @@ class AgentLink:
             return None
         text = content.decode(errors="replace")
         return {"msg_type": kind, "parent_header": parent, "content": json.loads(text)}
+
+
+def _installed_version(reply: Message) -> int:
+    """Or ``RefusedError``, with what the kernel lacks."""
+    result = reply.get("user_expressions", {}).get("agent", {})
+    outcome = "ipykernel 6 or newer, on Python 3.8 or newer"
+    with suppress(KeyError, ValueError, SyntaxError):
+        outcome = ast.literal_eval(result["data"]["text/plain"])
+    if isinstance(outcome, int):
+        return outcome
+    raise RefusedError("no_agent", f"Release, Drop and Park need {outcome}.")

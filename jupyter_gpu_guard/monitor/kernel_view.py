@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ..attribution.survey import biggest_first
+from ..attribution.survey import Snapshot, biggest_first
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Launch
-from ..model import Action, FrameworkMemory, Holder, KernelTraits, State
+from ..model import Action, Child, FrameworkMemory, GpuMemory, Holder, KernelTraits, State, Usage
 from ..visible_devices import GROW_ON_DEMAND
 
 _FRAMEWORK_NAMES = {"tensorflow": "TensorFlow", "jax": "JAX", "rapids": "RAPIDS"}
 _REMOTE = "This kernel runs on another machine, whose GPUs cannot be seen from here."
 
 
-def with_kernels(state: State, kernels: Iterable[Kernel]) -> State:
+def with_kernels(snapshot: Snapshot, kernels: Iterable[Kernel]) -> State:
+    state = snapshot.state
     by_id = {kernel.holder_id: kernel for kernel in kernels}
     if not by_id:
         return state
@@ -24,13 +25,14 @@ def with_kernels(state: State, kernels: Iterable[Kernel]) -> State:
     for key, kernel in by_id.items():
         holder = surveyed.get(key)
         if holder or kernel.remote or (kernel.launch and kernel.launch.parked):
-            holder = _describe(holder or Holder(key, "kernel", kernel.label, kernel.id), kernel)
+            holder = holder or Holder(key, "kernel", kernel.label, kernel.id)
+            holder = _describe(holder, kernel, snapshot)
             usable = state.status == "ok" or kernel.remote
             holders.append(holder if usable else replace(holder, actions=()))
     return replace(state, holders=biggest_first(holders))
 
 
-def _describe(holder: Holder, kernel: Kernel) -> Holder:
+def _describe(holder: Holder, kernel: Kernel, snapshot: Snapshot) -> Holder:
     launch = kernel.launch
     traits = KernelTraits(
         kernel.paths, kernel.is_console, kernel.connections, pinned=kernel.choices.pinned
@@ -50,16 +52,22 @@ def _describe(holder: Holder, kernel: Kernel) -> Holder:
     if holder.idle_since and (ended := launch.cells().last_ended):
         # A short cell can have come and gone since the reading.
         holder = replace(holder, idle_since=max(holder.idle_since, ended))
+    if children := _children(snapshot, launch):
+        actions = (*actions, "end")
     grows = GROW_ON_DEMAND.items() <= launch.environment.items()
     return replace(
         holder,
         label=kernel.label,
         actions=actions,
         peak_bytes=max(launch.peak_bytes, holder.peak_bytes or 0) or None,
-        memory=_memory(launch),
+        memory=_memory(launch, snapshot.state, children),
         note=_why_release_cannot_help(kernel, launch),
         kernel=replace(
-            traits, running_cell=running, grow_on_demand=grows, resume_needs=launch.resume_needs
+            traits,
+            running_cell=running,
+            grow_on_demand=grows,
+            resume_needs=launch.resume_needs,
+            children=children,
         ),
     )
 
@@ -68,24 +76,49 @@ def _server_says_busy(kernel: Kernel) -> bool:
     return getattr(kernel.manager, "execution_state", None) == "busy"
 
 
-def _memory(launch: Launch) -> FrameworkMemory | None:
+def _children(snapshot: Snapshot, launch: Launch) -> tuple[Child, ...]:
+    """Only the agent can tell a kernel from its children, since a launcher may come before it."""
+    account, members = snapshot.accounts.get(launch.id), snapshot.members.get(launch.id, ())
+    itself = next((one for one in members if one.pid == launch.status.get("pid")), None)
+    if account is None or itself is None:
+        return ()
+    sizes = snapshot.sizes(launch.id)
+    return tuple(
+        Child(
+            process.pid,
+            process.program.label,
+            tuple(Usage(gpu, on[process]) for gpu, on in account.entries.items() if process in on),
+        )
+        for process in sorted(sizes, key=lambda process: (-(sizes[process] or 0), process.pid))
+        if process not in itself.lineage()
+    )
+
+
+def _memory(launch: Launch, state: State, children: Sequence[Child]) -> FrameworkMemory | None:
     status = launch.status
     if not status or launch.parked:
         return None
-    cache, pinned = status["cache_bytes"], launch.oom_traceback_bytes
-    if status["keeps_memory"] and not cache:
-        releasable: int | None = 0
-    else:
-        releasable = None if cache is None else cache + pinned
+    by_gpu = []
+    for gpu, device in launch.devices(state.gpus).items():
+        cache, pinned = device["cache_bytes"], launch.pinned_by_error.get(device["ordinal"], 0)
+        without_cache = 0 if status["keeps_memory"] or children else None
+        releasable = without_cache if cache is None else cache + pinned
+        by_gpu.append(GpuMemory(gpu, cache, device["live_bytes"], releasable))
+    releasable = _total(one.releasable_bytes for one in by_gpu)
     return FrameworkMemory(
         tuple(status["frameworks"]),
-        cache_bytes=cache,
-        live_bytes=sum(d["live_bytes"] or 0 for d in status["devices"])
-        if status["devices"]
-        else None,
-        releasable_bytes=releasable,
+        cache_bytes=_total(one.cache_bytes for one in by_gpu),
+        live_bytes=_total(one.live_bytes for one in by_gpu),
+        # Release does not reach a child.
+        releasable_bytes=(releasable or 0) if children else releasable,
         preallocated=status["preallocated"],
+        by_gpu=tuple(by_gpu),
     )
+
+
+def _total(sizes: Iterable[int | None]) -> int | None:
+    known = [size for size in sizes if size is not None]
+    return sum(known) if known else None
 
 
 def _why_release_cannot_help(kernel: Kernel, launch: Launch) -> str | None:
@@ -93,6 +126,8 @@ def _why_release_cannot_help(kernel: Kernel, launch: Launch) -> str | None:
         return None
     if not kernel.speaks_python:
         return "Release needs a Python kernel. This one gives its memory back when it restarts."
+    if launch.agent_refusal:
+        return f"{launch.agent_refusal} This one gives its memory back when it restarts."
     if names := launch.status.get("keeps_memory"):
         subject = " and ".join(_FRAMEWORK_NAMES.get(name, name) for name in names)
         verb = "keep their" if len(names) > 1 else "keeps its"

@@ -7,7 +7,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +17,7 @@ from ..driver import problems
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Launch
 from ..kernels.registry import KernelRegistry
-from ..model import Finding, Holder, State
+from ..model import Finding, Gpu, Holder, State
 from .history import History
 from .kernel_view import with_kernels
 
@@ -113,10 +113,7 @@ class Monitor:
             await self._registry.sync()
             await self._ask_agents()
             began_at, gpus = time.monotonic(), self._surveyed.state.gpus if self._surveyed else ()
-            kernels = {
-                launch.id: KernelFacts(launch.cells(), launch.estimates(gpus))
-                for _, launch in self._registry.launches()
-            }
+            kernels = {launch.id: _facts(launch, gpus) for _, launch in self._registry.launches()}
             roots = self._registry.roots()
             snapshot = await in_thread(
                 partial(
@@ -134,7 +131,7 @@ class Monitor:
             observe(self.latest or snapshot)
 
     def _amend(self, snapshot: Snapshot) -> Snapshot:
-        state = with_kernels(snapshot.state, self._registry.kernels.values())
+        state = with_kernels(snapshot, self._registry.kernels.values())
         for amend in self.amendments:
             state = amend(state)
         return replace(snapshot, state=state)
@@ -179,6 +176,15 @@ class Monitor:
                 level = logging.INFO if problem.cause == "no_driver" else logging.WARNING
                 self._log.log(level, "GPU Guard: %s", problem.summary)
         self._logged = {key for key, problem in faults.items() if problem}
+
+
+def _facts(launch: Launch, gpus: Sequence[Gpu]) -> KernelFacts:
+    devices = launch.devices(gpus).items()
+    return KernelFacts(
+        launch.cells(),
+        {gpu: device["reserved_bytes"] or None for gpu, device in devices},
+        {gpu: device["managed_bytes"] for gpu, device in devices if device["managed_bytes"]},
+    )
 
 
 def _kernel_holders(snapshot: Snapshot | None) -> dict[str, Holder]:

@@ -37,8 +37,8 @@ class ActionHandler(GuardHandler):
         if action not in get_args(Action):
             raise BadRequestError(f"The actions are: {', '.join(get_args(Action))}.")
         body = self.body("ActionRequest")
-        names = tuple(body.pop("names", ()))
-        request = ActionRequest(self.current_user.username, names=names, **body)
+        body |= {name: tuple(body.get(name, ())) for name in ("names", "pids")}
+        request = ActionRequest(self.current_user.username, **body)
         if action == "drop" and not (request.names or request.history):
             raise BadRequestError("Say what to drop, with names or history.")
         self.reply(await self.guard.act(holder_id, action, request))

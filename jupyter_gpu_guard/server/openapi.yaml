@@ -44,7 +44,7 @@ paths:
     parameters: [{ $ref: '#/components/parameters/HolderId' }]
     get:
       operationId: getHolder
-      summary: A holder's processes and, for a kernel, its largest GPU variables
+      summary: A holder's processes and, for a kernel, its memory by kind and its largest GPU variables
       responses:
         '200':
           description: The details

@@ -45,6 +45,7 @@ Remedy:
     history: { type: boolean, description: Drop the history too }
     needed_bytes: { $ref: '#/Size', description: Free memory to wait for }
     command: { $ref: '#/Text', description: A shell command to copy. Nothing runs it }
+    pids: { type: array, items: { type: integer }, description: The processes to end }
 
 State:
   type: object
@@ -121,6 +122,15 @@ FrameworkMemory:
     live_bytes: { $ref: '#/Size' }
     releasable_bytes: { $ref: '#/Size', description: About what release would free }
     preallocated: { type: boolean, description: A framework took a pool up front }
+    by_gpu: { type: array, items: { $ref: '#/GpuMemory' }, description: A GPU that is missing has none }
+GpuMemory:
+  type: object
+  required: [gpu, cache_bytes, live_bytes, releasable_bytes]
+  properties:
+    gpu: { type: string }
+    cache_bytes: { $ref: '#/Size' }
+    live_bytes: { type: integer }
+    releasable_bytes: { $ref: '#/Size' }
 KernelTraits:
   type: object
   properties:
@@ -133,6 +143,16 @@ KernelTraits:
     remote: { type: boolean, description: It runs on another machine }
     resume_needs: { type: array, items: { $ref: '#/Usage' }, description: Free memory that a parked kernel needs }
     park_refusal: { $ref: '#/Text', description: Why it cannot be parked even with parking on }
+    children:
+      description: Its child processes that hold GPU memory, largest first. `end` takes their `pids`
+      type: array
+      items:
+        type: object
+        required: [pid, name, usage]
+        properties:
+          pid: { type: integer }
+          name: { type: string }
+          usage: { type: array, items: { $ref: '#/Usage' } }
 HolderDetails:
   type: object
   required: [processes, variables, variables_note, history_bytes]
@@ -154,8 +174,22 @@ HolderDetails:
           type: { type: string }
           bytes: { type: integer }
           shared_with: { $ref: '#/Texts', description: Other names that hold the same memory }
+          graph_bytes: { type: integer, description: The part that its autograd graph has saved }
+          kept_by: { $ref: '#/Text', description: 'What else keeps it, so that dropping it would not free it' }
     variables_note: { $ref: '#/Text', description: Why the list is missing or incomplete }
     history_bytes: { $ref: '#/Size', description: Kept alive only by `Out` and the last traceback }
+    parts: { type: array, items: { $ref: '#/Part' }, description: They add up to a kernel's usage on each GPU }
+Part:
+  type: object
+  required: [gpu, kind, bytes, reference, detail]
+  properties:
+    gpu: { type: string }
+    kind:
+      description: Release frees `cache`, and cannot free `kept_cache`
+      enum: [variables, graphs, history, cache, kept_cache, other, children, context]
+    bytes: { type: integer }
+    reference: { enum: [module, frozen, unreached, unsearched, null], description: What holds an `other` }
+    detail: { $ref: '#/Text' }
 History:
   type: object
   required: [interval_seconds, gpus]
@@ -180,6 +214,13 @@ ActionRequest:
     force: { type: boolean, description: 'Restart, shut down or end a holder that is not idle' }
     names: { type: array, maxItems: 100, items: { type: string, maxLength: 1000 }, description: Variables to drop }
     history: { type: boolean, description: Drop `Out` and the last traceback }
+    caches_only: { type: boolean, description: Release without letting go of an out-of-memory traceback }
+    pids:
+      description: End these GPU processes of the holder, with their children, and no others. A kernel needs it
+      type: array
+      minItems: 1
+      maxItems: 1000
+      items: { type: integer }
     note: { type: string, maxLength: 200, description: Sent to the owner with `ask` }
 Outcome:
   type: object

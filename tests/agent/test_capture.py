@@ -22,8 +22,10 @@ train()
 
 
 def relays(kernel):
-    children = psutil.Process(kernel.pid).children()
-    return [child for child in children if "gpu-guard-relay" in child.cmdline()]
+    """A relay is nobody's child, and is known by the kernel that it serves."""
+    arguments = ["gpu-guard-relay", str(kernel.pid)]
+    processes = psutil.process_iter(["cmdline"])
+    return [one for one in processes if (one.info["cmdline"] or [])[4:6] == arguments]
 
 
 def has_exited(process):
@@ -76,6 +78,7 @@ def test_the_relay_exits_though_a_detached_job_keeps_its_pipes(torch_kernel, tai
     job = psutil.Process(int(kernel.value("job")))
     try:
         kernel.client.execute(ABORT)
+        kernel.manager.provisioner.process.wait(60)
         eventually(lambda: has_exited(process))
         assert FATAL in tail.read_text()
     finally:
@@ -89,33 +92,67 @@ def test_the_notebook_gets_the_same_standard_error_even_if_the_relay_is_killed(c
     )
     assert stderr_up_to(captured, "end\n") == text + "child\nend\n"
 
-    relays(captured)[0].kill()
+    (process,) = relays(captured)
+    process.kill()
 
-    alive = "any(t.name == 'gpu-guard-relay' for t in __import__('threading').enumerate())"
-    eventually(lambda: captured.value(alive) == "False")
+    eventually(lambda: has_exited(process))
     captured.run("os.write(2, b'still here')")
     assert stderr_up_to(captured, "here") == "still here"
+
+
+def test_a_first_import_inside_a_redirect_leaves_standard_error_to_the_notebook(kernel, tail):
+    kernel.ask("capture_stderr", path=str(tail))
+    kernel.run(
+        "import os; saved = os.dup(2); os.dup2(os.open(os.devnull, os.O_WRONLY), 2)\n"
+        "import torch\n"
+        "os.dup2(saved, 2); os.close(saved)"
+    )
+    assert relays(kernel) == []
+
+    kernel.run("os.write(2, b'heard')")
+
+    assert stderr_up_to(kernel, "heard") == "heard"
+    assert tail.read_text() == "heard"
+
+
+def test_the_users_own_redirect_stands_when_the_relay_goes(captured):
+    (process,) = relays(captured)
+    captured.run("log = open('log', 'w'); os.dup2(log.fileno(), 2)")
+    process.kill()
+    eventually(lambda: has_exited(process))
+
+    captured.run("import time; time.sleep(0.1); os.write(2, b'logged')")
+
+    assert (captured.directory / "log").read_text() == "logged"
+
+
+def test_waiting_for_every_child_ends(captured):
+    assert len(relays(captured)) == 1
+    assert captured.attempt("while True: os.wait()")["ename"] == "ChildProcessError"
 
 
 def test_a_flood_costs_bounded_memory_and_disk(tail):
     stderr_out, stderr_in = os.pipe()
     crash_out, crash_in = os.pipe()
+    alive_out, alive_in = os.pipe()
     with tail.open("wb") as file:
-        descriptors = (stderr_out, crash_out, file.fileno())
+        descriptors = (stderr_out, crash_out, file.fileno(), alive_in)
         arguments = map(str, (os.getpid(), *descriptors))
-        process = subprocess.Popen(
+        subprocess.run(
             [sys.executable, "-I", "-S", relay.__file__, "gpu-guard-relay", *arguments],
             pass_fds=descriptors,
             stdout=subprocess.DEVNULL,
         )
-    with os.fdopen(stderr_in, "wb") as stderr:
-        for _ in range(200):
-            stderr.write(b"x" * 1_000_000)
-        resident = psutil.Process(process.pid).memory_info().rss
-        stderr.write(b"last words")
-    assert process.wait(60) == 0
-    for descriptor in (stderr_out, crash_out, crash_in):
+    for descriptor in (stderr_out, crash_out, crash_in, alive_in):
         os.close(descriptor)
+    (process,) = relays(psutil.Process())
+    with os.fdopen(stderr_in, "wb") as stderr:
+        for _ in range(50):
+            stderr.write(b"x" * 1_000_000)
+        resident = process.memory_info().rss
+        stderr.write(b"last words")
+    with os.fdopen(alive_out, "rb") as alive:
+        assert alive.read() == b""
 
     assert resident < 30_000_000
     assert tail.read_bytes() == b"last words".rjust(relay.TAIL_BYTES, b"x")

@@ -95,14 +95,14 @@ def test_pressing_a_widget_waits_like_a_cell(closed):
 def test_status_touches_no_framework_while_the_gate_is_closed(torch_kernel):
     kernel = torch_kernel
     kernel.run(
-        "x = gib(1); calls = []; stats = torch.cuda.memory_stats\n"
-        "torch.cuda.memory_stats = lambda device: calls.append(device) or stats(device)"
+        "x = gib(1); calls = []; stats = torch.cuda.memory_stats_as_nested_dict\n"
+        "torch.cuda.memory_stats_as_nested_dict = lambda gpu: calls.append(gpu) or stats(gpu)"
     )
     kernel.ask("close_gate")
     statuses = [kernel.ask("status") for _ in range(3)]
     kernel.ask("open_gate")
     assert kernel.value("len(calls)") == "1"
-    assert statuses == [kernel.ask("status")] * 3
+    assert [status["devices"] for status in statuses] == [kernel.ask("status")["devices"]] * 3
 
 
 def test_a_kernel_shuts_down_while_a_cell_waits(closed):

@@ -1,6 +1,7 @@
 import re
 
 from jupyter_gpu_guard.agent import install_expression
+from jupyter_gpu_guard.agent.protocol import REQUEST, VERSION
 
 
 def test_installing_twice_and_asking_everything_leaves_no_trace(bare_kernel):
@@ -14,9 +15,9 @@ def test_installing_twice_and_asking_everything_leaves_no_trace(bare_kernel):
     )
     before = kernel.value(snapshot)
 
-    kernel.install()
+    assert kernel.install() == VERSION
     finders = kernel.value("len(__import__('sys').meta_path)")
-    kernel.install()
+    assert kernel.install() == VERSION
     for op in ("status", "inspect", "release", "environment", "park_hazards", "gate"):
         assert kernel.ask(op)["status"] == "ok"
 
@@ -28,10 +29,66 @@ def test_installing_twice_and_asking_everything_leaves_no_trace(bare_kernel):
     assert "gpu_guard_request" not in parents
 
 
-def test_a_kernel_that_is_never_asked_compiles_only_the_hooks(kernel):
+def test_a_kernel_that_is_never_asked_compiles_neither_the_look_nor_the_gates_patches(kernel):
     loaded = kernel.value("[m for m in __import__('sys').modules if '_gpu_guard_agent.' in m]")
-    hooks = {"connection", "errors", "gate", "gated_handlers", "imports"}
-    assert set(re.findall(r"agent\.(\w+)", loaded)) == hooks
+    assert "agent.core" in loaded
+    assert not re.findall(r"look|namespace|gated_handlers|capture|pytorch", loaded)
+
+
+PATCHED = (
+    "(lambda k: str((sorted(name for name, value in vars(k).items() if callable(value)),"
+    " [type(one).__name__ for one in (*k.shell_handlers.values(), *k.control_handlers.values())],"
+    " len(__import__('sys').meta_path))))(get_ipython().kernel)"
+)
+
+
+def test_the_gates_patches_are_in_only_while_it_is_closed(kernel):
+    before = kernel.value(PATCHED)
+    assert "do_execute" not in before
+    assert "partial" not in before
+
+    kernel.ask("close_gate")
+    assert kernel.reply(kernel.client.execute("", silent=True))["ename"] == "KernelParked"
+    kernel.ask("open_gate")
+
+    assert kernel.value(PATCHED) == before
+
+
+def test_an_install_that_fails_halfway_leaves_nothing_and_says_so_each_time(bare_kernel):
+    kernel = bare_kernel
+    kernel.run(
+        "import sys\n"
+        "class Fixed(list):\n"
+        "    def insert(self, at, finder):\n"
+        "        if 'Watcher' in type(finder).__name__: raise PermissionError('no watchers')\n"
+        "        super().insert(at, finder)\n"
+        "sys.meta_path = Fixed(sys.meta_path)"
+    )
+    before = kernel.value(PATCHED)
+
+    for _ in range(2):
+        assert "PermissionError: no watchers" in kernel.install()
+
+    assert kernel.value(PATCHED) == before
+    assert kernel.value("[name for name in sys.modules if 'gpu_guard_agent' in name]") == "[]"
+
+
+def test_a_gate_that_cannot_go_in_whole_is_not_closed_at_all(kernel):
+    kernel.run("del get_ipython().kernel.shell_handlers['comm_close']")
+    before = kernel.value(PATCHED)
+
+    assert kernel.ask("close_gate")["status"] == "error"
+
+    assert (kernel.ask("gate")["closed"], kernel.value(PATCHED)) == (False, before)
+
+
+def test_a_request_of_the_first_version_is_served_and_one_of_a_later_version_is_refused(kernel):
+    def ask(**metadata):
+        content = {"op": "release", "caches_only": True}
+        return kernel.reply(kernel.send("control", REQUEST, content, **metadata), "control")
+
+    assert ask() == {"status": "ok", "released": [], "traceback": False}
+    assert ask(version=VERSION + 1)["reason"] == "old_agent"
 
 
 def test_the_agent_imports_nothing_of_the_server():
@@ -48,15 +105,15 @@ def test_bad_requests_get_an_answer(kernel):
 def test_an_import_is_announced_in_mid_cell_and_a_lazy_one_is_not(kernel):
     kernel.run(
         "import sys; from importlib import util\n"
-        "spec = util.find_spec('jax'); sys.modules['jax'] = util.module_from_spec(spec)\n"
-        "util.LazyLoader(spec.loader).exec_module(sys.modules['jax']); import colorsys"
+        "spec = util.find_spec('cupy'); sys.modules['cupy'] = util.module_from_spec(spec)\n"
+        "util.LazyLoader(spec.loader).exec_module(sys.modules['cupy']); import colorsys"
     )
     kernel.client.execute("import torch, threading; threading.Event().wait()")
 
     event = kernel.wait_for("gpu_guard_event")
 
     assert event["content"] == {"event": "framework_imported", "framework": "pytorch"}
-    assert event["parent_header"] == {}
+    assert (event["parent_header"], event["metadata"]) == ({}, {"version": VERSION})
     status = kernel.ask("status")
     assert (status["running"], status["frameworks"]) == (True, ["pytorch"])
 

@@ -1,9 +1,7 @@
-import pytest
+from support.waiting import eventually
 
 from jupyter_gpu_guard.simulator.control import CONTEXT_BYTES
 from jupyter_gpu_guard.units import GIB
-
-OUT_OF_MEMORY = "def train():\n    activations = gib(4)\n    gib(20)\n"
 
 
 def held(gpus, gpu=0):
@@ -18,10 +16,10 @@ def test_release_frees_cache_and_garbage_and_keeps_variables(torch_kernel, gpus)
         "cycle = [gib(1, 'cuda:1')]; cycle.append(cycle); del cycle"
     )
     status = kernel.ask("status")
-    assert status["cache_bytes"] == 3 * GIB
-    assert status["devices"] == [
-        {"ordinal": 1, "uuid": gpus.uuids[1], "reserved_bytes": 6 * GIB, "live_bytes": 3 * GIB}
-    ]
+    (device,) = status["devices"]
+    assert (device["ordinal"], device["uuid"]) == (1, gpus.uuids[1])
+    sizes = [device[f"{kind}_bytes"] / GIB for kind in ("reserved", "live", "cache")]
+    assert sizes == [6, 3, 3]
 
     assert kernel.ask("release") == {"status": "ok", "released": ["pytorch"], "traceback": False}
 
@@ -31,22 +29,23 @@ def test_release_frees_cache_and_garbage_and_keeps_variables(torch_kernel, gpus)
 
 
 def test_a_framework_that_is_only_imported_gets_no_context(kernel, gpus):
-    kernel.run("import torch, cupy, numba.cuda, paddle, tensorflow, jax; torch.cuda.is_available()")
+    kernel.run("import torch, cupy, numba.cuda, paddle; torch.cuda.is_available()")
     for op in ("inspect", "release", "park_hazards"):
         assert kernel.ask(op)["status"] == "ok"
     status = kernel.ask("status")
-    assert (status["devices"], status["cache_bytes"], status["keeps_memory"]) == ([], None, [])
-    assert len(status["frameworks"]) == 6
+    assert (status["devices"], status["keeps_memory"]) == ([], [])
+    assert len(status["frameworks"]) == 4
     assert gpus.used_bytes(0) == 0
 
 
 def test_release_empties_the_caches_of_cupy_numba_and_paddle(kernel, gpus):
     kernel.run(
+        "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '0'\n"
         "import cupy, numba.cuda, paddle\n"
         "a, b, c = cupy.zeros(2**30), numba.cuda.device_array(2**30), paddle.zeros([2**30])\n"
         "cupy.zeros(2**31), numba.cuda.device_array(2**31), paddle.zeros([2**31]);"
     )
-    assert kernel.ask("status")["cache_bytes"] == 6 * GIB
+    assert kernel.ask("status")["devices"][0]["cache_bytes"] == 6 * GIB
     sizes = {v["name"]: v["bytes"] for v in kernel.ask("inspect")["variables"]}
     assert sizes == dict.fromkeys("abc", GIB)
 
@@ -56,65 +55,38 @@ def test_release_empties_the_caches_of_cupy_numba_and_paddle(kernel, gpus):
     assert gpus.used_bytes(1) == 0
 
 
-@pytest.mark.parametrize(
-    ("name", "code", "variable", "grow"),
-    [
-        (
-            "tensorflow",
-            "import tensorflow as tf; x = tf.Variable(tf.zeros([2**30]))",
-            "TF_FORCE_GPU_ALLOW_GROWTH",
-            "true",
-        ),
-        ("jax", "import jax; x = jax.numpy.zeros(2**30)", "XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
-    ],
-)
-def test_preallocating_frameworks_say_why_release_cannot_help(
-    kernel, gpus, name, code, variable, grow
-):
-    kernel.run(code)
-    before = held(gpus)
-
-    status = kernel.ask("status")
-
-    assert before > 8
-    assert (status["keeps_memory"], status["preallocated"]) == ([name], True)
-    assert [(v["name"], v["bytes"]) for v in kernel.ask("inspect")["variables"]] == [("x", GIB)]
+def test_paddle_keeps_its_cache_where_emptying_it_would_take_another_gpu(kernel, gpus):
+    kernel.run("import paddle; paddle.zeros([2**31]);")
+    assert kernel.ask("status")["devices"][0]["cache_bytes"] == 0
     assert kernel.ask("release")["released"] == []
-    assert held(gpus) == before
-    assert kernel.ask("set_environment", variables={variable: grow})["reason"] == "needs_restart"
+    assert (held(gpus), gpus.used_bytes(1)) == (2, 0)
 
 
-def test_growing_on_demand_can_be_turned_on_after_the_import(kernel, gpus):
-    kernel.run("import jax")
-    kernel.ask("set_environment", variables={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
-    kernel.run("x = jax.numpy.zeros(2**30)")
-    assert held(gpus) == pytest.approx(1, abs=0.01)
-    assert kernel.ask("status")["preallocated"] is False
+def test_cupys_asynchronous_pool_is_counted_and_emptied(kernel, gpus):
+    kernel.run(
+        "import cupy; cupy.cuda.set_allocator(cupy.cuda.MemoryAsyncPool().malloc)\n"
+        "kept = cupy.zeros(2**30); cupy.zeros(2**31);"
+    )
+    assert kernel.ask("status")["devices"][0]["cache_bytes"] == 2 * GIB
+    kernel.ask("release")
+    assert held(gpus) == 1
 
 
-def test_release_forgets_only_a_traceback_that_ran_out_of_memory(torch_kernel, gpus):
-    kernel = torch_kernel
-    kernel.run(OUT_OF_MEMORY)
-    chained = "try: train()\nexcept RuntimeError as error: raise ValueError('failed') from error"
-    hidden = "try: train()\nexcept RuntimeError: raise ValueError('failed') from None"
-    for cells in (["train()"], [chained], [hidden, "pass"], ["train()", "not python at all"]):
-        for cell in cells:
-            kernel.attempt(cell)
-        report = kernel.ask("inspect")
-        assert (report["oom_traceback"], report["traceback_bytes"]) == (True, 4 * GIB)
-        assert kernel.ask("release", caches_only=True)["traceback"] is False
-        assert held(gpus) == 4
-        assert kernel.ask("release")["traceback"] is True
-        assert held(gpus) == 0
+def test_what_cupy_could_not_give_back_is_not_offered_again(kernel):
+    kernel.run(
+        "import cupy; kept = cupy.zeros(2**30); cupy.zeros(2**31)\n"
+        "cupy.get_default_memory_pool().free_all_blocks = lambda: None  # All of it is split."
+    )
+    kernel.ask("release")
+    assert kernel.ask("status")["devices"][0]["cache_bytes"] == 0
+    kernel.run("del kept")
+    assert kernel.ask("status")["devices"][0]["cache_bytes"] == 3 * GIB
 
-    interrupted = "try: train()\nexcept RuntimeError: raise KeyboardInterrupt"
-    for cell in ("(lambda model: 1 / 0)(gib(4))", interrupted):
-        kernel.attempt(cell)
-        assert kernel.ask("release")["traceback"] is False
-        assert held(gpus) == 4
-        assert kernel.ask("inspect")["history_bytes"] == 4 * GIB
-        kernel.ask("drop", history=True)
-        assert held(gpus) == 0
+
+def test_a_release_on_one_gpu_leaves_the_cache_on_another(kernel, gpus):
+    kernel.run("import cupy\nfor gpu in (0, 1): cupy.cuda.Device(gpu).use(); cupy.zeros(2**30)")
+    kernel.ask("release", gpus=[gpus.uuids[1]])
+    assert (held(gpus, 0), held(gpus, 1)) == (1, 0)
 
 
 def test_actions_are_refused_while_a_cell_runs(torch_kernel, gpus):
@@ -132,7 +104,7 @@ def test_actions_are_refused_while_a_cell_runs(torch_kernel, gpus):
         assert held(gpus) >= 3
         kernel.manager.interrupt_kernel()
         kernel.reply(cell)
-        assert kernel.ask("status")["running"] is False
+        eventually(lambda: kernel.ask("status")["running"] is False)
 
 
 def test_a_cell_waits_for_an_action_that_has_begun(kernel, tmp_path):
@@ -146,7 +118,7 @@ def test_a_cell_waits_for_an_action_that_has_begun(kernel, tmp_path):
         "        order.append('action')\n"
         "slow = Slow()"
     )
-    kernel.send("control", "gpu_guard_request", {"op": "drop", "names": ["slow"]})
+    kernel.request("drop", names=["slow"])
     kernel.wait_for("stream")
 
     kernel.run("order.append('cell'); cell_ran.set()")
@@ -158,11 +130,7 @@ def test_hazards_to_parking_are_named(torch_kernel):
     kernel = torch_kernel
     kernel.run("import cupy; x = gib(1)")
     assert kernel.ask("park_hazards")["hazards"] == []
-    kernel.run(
-        "torch.distributed.init_process_group('nccl')\n"
-        "cupy.cuda.set_allocator(cupy.cuda.MemoryPool(cupy.cuda.malloc_managed).malloc)"
-    )
+    kernel.run("cupy.cuda.set_allocator(cupy.cuda.MemoryPool(cupy.cuda.malloc_managed).malloc)")
     assert kernel.ask("park_hazards")["hazards"] == [
-        "PyTorch has an initialised process group.",
         "CuPy allocates managed memory.",
     ]

@@ -19,12 +19,18 @@ _ADAPTERS = {
 }
 
 
-def loaded_frameworks() -> list[Framework]:
+def prepare_adapter(name: str) -> None:
+    """Compile it on the user's thread: on ours, that would set off a garbage collection."""
+    if name in _ADAPTERS:
+        importlib.import_module(f".{name}", __name__)
+
+
+def loaded_frameworks(*, gpu_is_quiet: bool = False) -> list[Framework]:
     """An adapter for each framework that the user's code has finished importing."""
     frameworks = []
     for name in imported_frameworks():
         module = sys.modules[MODULES[name]]
         if name in _ADAPTERS and not getattr(module.__spec__, "_initializing", False):
             adapter = getattr(importlib.import_module(f".{name}", __name__), _ADAPTERS[name])
-            frameworks.append(adapter(name, module))
+            frameworks.append(adapter(name, module, gpu_is_quiet))
     return frameworks

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Hashable, Iterable, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 
 class Pool(NamedTuple):
@@ -14,26 +14,39 @@ class Pool(NamedTuple):
     live_bytes: int
     cache_bytes: int | None = None
     preallocated: bool = False
+    #: Otherwise ``reserved_bytes`` is a lower bound.
+    exact: bool = True
+    #: The driver leaves these out of the process's figure.
+    managed_bytes: int = 0
 
 
 class Buffer(NamedTuple):
-    """An allocation. Arrays that share it give the same key."""
+    """GPU memory. Buffers that overlap are counted once."""
 
-    key: Hashable
+    ordinal: int
+    address: int
     size: int
+
+    @classmethod
+    def apart(cls, ordinal: int, owner: object, size: int) -> Buffer:
+        """For memory whose address cannot be had, and that overlaps no other."""
+        return cls(ordinal, -(id(owner) << 48), size)
 
 
 class Framework(ABC):
     """``devices`` are the ordinals that already have a context: no other may be touched.
 
-    Methods run on the kernel's control thread, whose current device is not the user's.
+    Methods that take ``devices`` run on a thread of the agent's, whose current device is not the
+    user's. Those that take an array or a node run on the main thread. They may neither run a
+    subclass's code nor, unless ``gpu_is_quiet``, wait for the GPU.
     """
 
     keeps_memory = False
 
-    def __init__(self, name: str, module: Any) -> None:
+    def __init__(self, name: str, module: Any, gpu_is_quiet: bool) -> None:
         self.name = name
         self.module = module
+        self.gpu_is_quiet = gpu_is_quiet
 
     @abstractmethod
     def pools(self, devices: list[int]) -> Iterable[Pool]: ...
@@ -42,15 +55,30 @@ class Framework(ABC):
     def array_types(self) -> Iterable[type]: ...
 
     @abstractmethod
-    def buffer(self, array: Any) -> Buffer | None:
-        """The array's GPU memory, read without running a subclass's code."""
+    def buffers(self, array: Any) -> Iterable[Buffer]: ...
 
     @abstractmethod
     def park_hazards(self, devices: list[int]) -> Iterable[str]: ...
 
-    def attached_arrays(self, array: Any) -> Iterable[object]:
-        """Arrays that this one keeps alive out of the garbage collector's sight."""
+    def attached(self, array: Any) -> Iterable[object]:
+        """The arrays and nodes that this one keeps alive out of the garbage collector's sight."""
         return ()
+
+    def is_graph_node(self, kind: type) -> bool:
+        """The next three methods are for objects of such a type."""
+        return False
+
+    def node_number(self, node: Any) -> int:
+        return id(node)
+
+    def next_nodes(self, node: Any) -> Iterable[object]:
+        return ()
+
+    def saved_buffers(self, node: Any) -> Iterable[Buffer]:
+        return ()
+
+    def drop_plans(self) -> None:  # noqa: B027
+        """Let go of work areas that the framework caches for the calling thread."""
 
     def empty_caches(self, devices: list[int]) -> bool:
         """Give unused memory back to the driver. Return whether there was a cache to empty."""

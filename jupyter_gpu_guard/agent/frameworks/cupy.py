@@ -6,51 +6,59 @@ import gc
 import sys
 from typing import Any, Iterable, Iterator
 
-from ..references import Walk, is_a, module_namespaces
+from ..introspection import is_a
 from .base import Buffer, Framework, Pool
 
-_ALLOCATOR_OBJECTS = 200
+#: By pool and device: its used and free bytes just after it was last emptied.
+_after_emptying: dict[tuple[int, int], tuple[int, int]] = {}
 
 
 class CuPy(Framework):
     def _pools_on(self, device: int) -> set[Any]:
+        cuda = self.module.cuda
         # Leaving a ``with Device`` block would select GPU 0 again, and create a context there.
-        self.module.cuda.Device(device).use()
+        cuda.Device(device).use()
+        chosen = getattr(cuda.get_allocator(), "__self__", None)
+        kinds = (cuda.MemoryPool, getattr(cuda, "MemoryAsyncPool", cuda.MemoryPool))
         pools = {self.module.get_default_memory_pool()}
-        chosen = getattr(self.module.cuda.get_allocator(), "__self__", None)
-        return pools | {chosen} if is_a(chosen, self.module.cuda.MemoryPool) else pools
+        return pools | {chosen} if any(is_a(chosen, kind) for kind in kinds) else pools
 
     def pools(self, devices: list[int]) -> Iterator[Pool]:
         for device in devices:
             for pool in self._pools_on(device):
-                yield Pool(device, pool.total_bytes(), pool.used_bytes(), pool.free_bytes())
+                total, used = pool.total_bytes(), pool.used_bytes()
+                # A free part of a block that is in use cannot be given back. CuPy does not say
+                # how much that is, except by what emptying leaves.
+                used_then, stuck = _after_emptying.get((id(pool), device), (0, 0))
+                cache = max(total - used - (stuck if used and used >= used_then else 0), 0)
+                managed = total if self._allocates_managed(pool) else 0
+                yield Pool(device, total, used, cache, managed_bytes=managed)
 
     def empty_caches(self, devices: list[int]) -> bool:
         used = {pool.ordinal for pool in self.pools(devices) if pool.reserved_bytes}
-        if used:
-            self._clear_fft_plans(min(used))
         for device in used:
             for pool in self._pools_on(device):
                 pool.free_all_blocks()
+                _after_emptying[id(pool), device] = pool.used_bytes(), pool.free_bytes()
         return bool(used)
 
-    def _clear_fft_plans(self, device: int) -> None:
-        """Each thread has its own plan cache, so ``clear_plan_cache`` would miss the user's."""
-        plan_cache = getattr(sys.modules.get("cupy.fft._cache"), "PlanCache", None)
-        self.module.cuda.Device(device).use()
-        for value in gc.get_objects() if plan_cache else ():
-            if type(value) is plan_cache:
-                value.clear()
+    def drop_plans(self) -> None:
+        if plans := sys.modules.get("cupy.fft._cache"):
+            plans.clear_plan_cache()
 
     def array_types(self) -> Iterable[type]:
         return [self.module.ndarray]
 
-    def buffer(self, array: Any) -> Buffer:
+    def buffers(self, array: Any) -> Iterator[Buffer]:
         memory = self.module.ndarray.data.__get__(array).mem
-        return Buffer(memory.ptr, memory.size)
+        yield Buffer(memory.device_id, memory.ptr, memory.size)
 
     def park_hazards(self, devices: list[int]) -> Iterator[str]:
-        # A pool does not say what it allocates with, but it refers to it.
-        allocator = Walk([self.module.cuda.get_allocator()], module_namespaces())
-        if any(p is self.module.cuda.malloc_managed for p in allocator.advance(_ALLOCATOR_OBJECTS)):
+        allocator = self.module.cuda.get_allocator()
+        if self._allocates_managed(getattr(allocator, "__self__", allocator)):
             yield "CuPy allocates managed memory."
+
+    def _allocates_managed(self, allocator: object) -> bool:
+        """A pool does not say what it allocates with, but it refers to it."""
+        managed = self.module.cuda.malloc_managed
+        return any(one is managed for one in (allocator, *gc.get_referents(allocator)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from typing import Any, Iterable, Iterator
@@ -11,7 +12,6 @@ from .base import Buffer, Framework, Pool
 
 class Jax(Framework):
     keeps_memory = True
-    platform = "gpu"
 
     def _backends(self) -> list[Any]:
         """The backends that exist. Every public way to list them initialises them first."""
@@ -21,19 +21,22 @@ class Jax(Framework):
     def pools(self, devices: list[int]) -> Iterator[Pool]:
         grows = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") in ("false", "False", "0")
         for backend in self._backends():
-            for device in backend.local_devices() if backend.platform == self.platform else ():
+            for device in backend.local_devices() if backend.platform == "gpu" else ():
                 stats = device.memory_stats() or {}
                 live = stats.get("bytes_in_use", 0)
                 reserved = stats.get("pool_bytes", live)
                 yield Pool(device.local_hardware_id, reserved, live, preallocated=not grows)
 
     def array_types(self) -> Iterable[type]:
-        return [sys.modules["jax._src.array"].ArrayImpl]
+        module = sys.modules.get("jax._src.array")
+        return [module.ArrayImpl] if module else []
 
-    def buffer(self, array: Any) -> Buffer | None:
-        if array.is_deleted() or all(d.platform != self.platform for d in array.devices()):
-            return None
-        return Buffer((self.name, id(array)), array.nbytes)
+    def buffers(self, array: Any) -> Iterator[Buffer]:
+        shards = () if array.is_deleted() else array.sharding.addressable_devices
+        size = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        for device in shards:
+            if device.platform == "gpu":
+                yield Buffer.apart(device.local_hardware_id, array, size)
 
     def park_hazards(self, devices: list[int]) -> Iterator[str]:
         distributed = sys.modules.get("jax._src.distributed")

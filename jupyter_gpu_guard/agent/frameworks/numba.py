@@ -26,7 +26,13 @@ class Numba(Framework):
             manager = context.memory_manager
             live = sum(pointer.size for pointer in list(manager.allocations.values()))
             pending = manager.deallocations._size
-            yield Pool(ordinal, live + pending, live, pending)
+            managed = sum(pointer.size for pointer in self._managed(context))
+            yield Pool(ordinal, live + pending, live, pending, managed_bytes=managed)
+
+    def _managed(self, context: Any) -> list[Any]:
+        kind = sys.modules["numba.cuda.cudadrv.driver"].ManagedMemory
+        pointers = list(context.memory_manager.allocations.values())
+        return [pointer for pointer in pointers if isinstance(pointer, kind)]
 
     def empty_caches(self, devices: list[int]) -> bool:
         contexts = self._contexts(devices).values()
@@ -39,17 +45,15 @@ class Numba(Framework):
         return bool(contexts)
 
     def array_types(self) -> Iterable[type]:
-        return [sys.modules["numba.cuda.cudadrv.devicearray"].DeviceNDArrayBase]
+        module = sys.modules.get("numba.cuda.cudadrv.devicearray")
+        return [module.DeviceNDArrayBase] if module else []
 
-    def buffer(self, array: Any) -> Buffer:
+    def buffers(self, array: Any) -> Iterator[Buffer]:
         pointer = object.__getattribute__(array, "__dict__")["gpu_data"]
         # Only a view of Numba's own memory has an owner that is a pointer.
         whole = getattr(pointer, "_mem", pointer)
-        return Buffer(whole.device_ctypes_pointer.value, whole.size)
+        yield Buffer(whole.context.device.id, whole.device_ctypes_pointer.value, whole.size)
 
     def park_hazards(self, devices: list[int]) -> Iterator[str]:
-        managed = sys.modules["numba.cuda.cudadrv.driver"].ManagedMemory
-        for context in self._contexts(devices).values():
-            if any(isinstance(p, managed) for p in context.memory_manager.allocations.values()):
-                yield "Numba has managed arrays."
-                return
+        if any(map(self._managed, self._contexts(devices).values())):
+            yield "Numba has managed arrays."

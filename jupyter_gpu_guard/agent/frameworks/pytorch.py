@@ -3,57 +3,112 @@
 from __future__ import annotations
 
 import sys
+from types import GetSetDescriptorType
 from typing import Any, Iterable, Iterator
 
+from ..introspection import attributes_of, is_a
 from .base import Buffer, Framework, Pool
 
 _CUDA_IPC_HANDLE_BYTES = 64
+_SPARSE_PARTS = {
+    "torch.sparse_coo": ("_indices", "_values"),
+    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_bsr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
+    "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
+}
 
 
 class PyTorch(Framework):
-    device_type = "cuda"
-
     def pools(self, devices: list[int]) -> Iterator[Pool]:
         for device in devices if self.module.cuda.is_initialized() else ():
-            stats = self.module.cuda.memory_stats(device)
-            reserved, live, split = (
-                stats.get(f"{kind}_bytes.all.current", 0)
-                for kind in ("reserved", "allocated", "inactive_split")
+            stats = self.module.cuda.memory_stats_as_nested_dict(device)
+            reserved, allocated, requested, split = (
+                stats.get(f"{kind}_bytes", {}).get("all", {}).get("current", 0)
+                for kind in ("reserved", "allocated", "requested", "inactive_split")
             )
-            # The free part of a block that is partly in use cannot be given back.
-            yield Pool(device, reserved, live, max(reserved - live - split, 0))
+            # The free part of a segment that is partly in use cannot be given back.
+            yield Pool(
+                device, reserved, requested or allocated, max(reserved - allocated - split, 0)
+            )
 
     def empty_caches(self, devices: list[int]) -> bool:
-        used = [pool.ordinal for pool in self.pools(devices) if pool.reserved_bytes]
-        for device in used:
+        used = [pool for pool in self.pools(devices) if pool.reserved_bytes]
+        # PyTorch empties all of its GPUs or none, so not for the sake of one that has no cache.
+        if cached := [pool.ordinal for pool in used if pool.cache_bytes]:
             # On a thread that has chosen no device, empty_cache can create a context on GPU 0.
-            with self.module.cuda.device(device):
+            with self.module.cuda.device(cached[0]):
                 self.module.cuda.empty_cache()
         return bool(used)
 
     def array_types(self) -> Iterable[type]:
-        return [self.module.Tensor]
+        return [self.module.Tensor, getattr(self.module, "UntypedStorage", self.module.Tensor)]
 
-    def buffer(self, array: Any) -> Buffer | None:
-        tensor = self.module.Tensor
-        with self.module._C.DisableTorchFunction():
-            if tensor.device.__get__(array).type != self.device_type:
-                return None
+    def buffers(self, array: Any) -> list[Buffer]:
+        tensor, native = self.module.Tensor, self.module._C
+        if not is_a(array, tensor):
+            return self._storage_buffers(array)
+        with native.DisableTorchFunction():
+            if parts := _SPARSE_PARTS.get(str(tensor.layout.__get__(array))):
+                with native._DisableTorchDispatch(), self.module.no_grad():
+                    pieces = [getattr(tensor, part)(array) for part in parts]
+                    return [buffer for piece in pieces for buffer in self.buffers(piece)]
             if hasattr(tensor, "untyped_storage"):
-                storage = tensor.untyped_storage(array)
-            else:  # Before PyTorch 2.
-                storage = tensor.storage(array)
-            return Buffer(storage.data_ptr(), storage.nbytes())
+                return self._storage_buffers(tensor.untyped_storage(array))
+            return self._storage_buffers(tensor.storage(array))  # Before PyTorch 2.
 
-    def attached_arrays(self, array: Any) -> Iterable[object]:
+    def _storage_buffers(self, storage: Any) -> list[Buffer]:
+        """A fake tensor claims a GPU, but its storage does not. A wrapper's has no address."""
+        if storage.device.type != "cuda" or not (address := storage.data_ptr()):
+            return []
+        return [Buffer(storage.device.index, address, storage.nbytes())]
+
+    def attached(self, array: Any) -> Iterable[object]:
         tensor = self.module.Tensor
         with self.module._C.DisableTorchFunction():
+            # Asking a view for its graph can rebuild it. Its base has all that was saved.
+            if (base := tensor._base.__get__(array)) is not None:
+                return [base]
+            node = tensor.grad_fn.__get__(array)
             # Asking any other tensor for its gradient prints a warning.
-            return [tensor.grad.__get__(array)] if tensor.is_leaf.__get__(array) else []
+            has_gradient = node is None or tensor.retains_grad.__get__(array)
+            return [node, tensor.grad.__get__(array) if has_gradient else None]
+
+    def is_graph_node(self, kind: type) -> bool:
+        # Nodes have no common base. Those of a custom Function are instances of Python classes.
+        custom = getattr(self.module._C, "_FunctionBase", None)
+        native = custom if custom and type.__subclasscheck__(custom, kind) else kind
+        attributes = attributes_of(native)
+        is_node = type(attributes.get("next_functions")) is GetSetDescriptorType
+        return is_node and "_sequence_nr" in attributes
+
+    def node_number(self, node: Any) -> int:
+        if "variable" in attributes_of(type(node)):  # These all have the same sequence number.
+            return 2 * id(node.variable) + 1
+        # Each thread counts its own nodes, so the type tells more of them apart.
+        return 2 * hash((node._sequence_nr(), id(type(node)))) % 2**62
+
+    def next_nodes(self, node: Any) -> Iterable[object]:
+        if "variable" in attributes_of(type(node)):
+            return [node.variable]
+        return [following for following, _ in node.next_functions]
+
+    def saved_buffers(self, node: Any) -> Iterator[Buffer]:
+        """Read from the raw slots, since unpacking would run the user's hooks."""
+        custom = self.module._C._FunctionBase
+        slots = attributes_of(custom if is_a(node, custom) else type(node))
+        for name in [name for name in slots if name.startswith("_raw_saved_")]:
+            try:
+                saved = slots[name].__get__(node)
+            except RuntimeError:  # A backward pass has freed it.
+                continue
+            for one in saved if type(saved) is tuple else [saved]:
+                if is_a(data := getattr(one, "data", None), self.module.Tensor):
+                    yield from self.buffers(data)
 
     def park_hazards(self, devices: list[int]) -> Iterator[str]:
-        distributed = self.module.distributed
-        if distributed.is_available() and distributed.is_initialized():
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
             yield "PyTorch has an initialised process group."
         reductions = sys.modules.get("torch.multiprocessing.reductions")
         for key, storage in list(reductions.shared_cache.items()) if reductions else ():

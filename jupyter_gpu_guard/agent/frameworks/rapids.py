@@ -23,16 +23,20 @@ class Rapids(Framework):
                 if isinstance(resource, self.module.mr.PoolMemoryResource):
                     # A pool does not say how much of it is in use.
                     size = resource.pool_size()
-                    yield Pool(device, size, size, preallocated=True)
+                    managed = size if self._is_managed(device) else 0
+                    yield Pool(device, size, size, preallocated=True, managed_bytes=managed)
+
+    def _is_managed(self, device: int) -> bool:
+        return any("Managed" in type(resource).__name__ for resource in self._resources(device))
 
     def array_types(self) -> Iterable[type]:
         return [self.module.DeviceBuffer]
 
-    def buffer(self, array: Any) -> Buffer:
+    def buffers(self, array: Any) -> Iterator[Buffer]:
         kind = self.module.DeviceBuffer
-        return Buffer(kind.ptr.__get__(array), kind.size.__get__(array))
+        # A buffer does not say where it is, and RAPIDS gives each process one GPU.
+        yield Buffer(0, kind.ptr.__get__(array), kind.size.__get__(array))
 
     def park_hazards(self, devices: list[int]) -> Iterator[str]:
-        kinds = (type(resource) for device in devices for resource in self._resources(device))
-        if any("Managed" in kind.__name__ for kind in kinds):
+        if any(map(self._is_managed, devices)):
             yield "RAPIDS allocates managed memory."

@@ -2,45 +2,74 @@
 
 from __future__ import annotations
 
+import ctypes
+import math
 import os
 import sys
+from functools import cached_property
 from typing import Any, Iterable, Iterator
 
 from .base import Buffer, Framework, Pool
 
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
 
 class TensorFlow(Framework):
     keeps_memory = True
-    device_type = "GPU"
 
     def _is_initialized(self) -> bool:
         eager = sys.modules.get("tensorflow.python.eager.context")
         return bool(eager and getattr(eager.context_safe(), "_initialized", False))
 
+    @cached_property
+    def _ordinals(self) -> list[int]:
+        """CUDA's ordinal for each of the GPUs that TensorFlow numbers."""
+        logical: list[int] = []
+        config = self.module.config
+        for device in config.get_visible_devices("GPU"):
+            count = len(config.get_logical_device_configuration(device) or [device])
+            logical += [int(device.name.rpartition(":")[2])] * count
+        return logical
+
     def pools(self, devices: list[int]) -> Iterator[Pool]:
         if not self._is_initialized():
             return
         config = self.module.config
-        told_to_grow = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
-        for position, device in enumerate(config.get_visible_devices("GPU")):
-            info = config.experimental.get_memory_info(f"GPU:{position}")
-            grows = told_to_grow or config.experimental.get_memory_growth(device)
-            ordinal = int(device.name.rpartition(":")[2])
+        grows = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true" or any(
+            map(config.experimental.get_memory_growth, config.get_visible_devices("GPU"))
+        )
+        for number, ordinal in enumerate(self._ordinals):
+            info = config.experimental.get_memory_info(f"GPU:{number}")
             # It does not report its pool's size, of which the peak is a lower bound.
-            yield Pool(ordinal, info["peak"], info["current"], preallocated=not grows)
+            yield Pool(ordinal, info["peak"], info["current"], preallocated=not grows, exact=False)
 
     def array_types(self) -> Iterable[type]:
         return [self.module.__internal__.EagerTensor, self.module.Variable]
 
-    def buffer(self, array: Any) -> Buffer | None:
-        if type(array) is self.module.__internal__.EagerTensor:
-            device, shape, dtype = array.backing_device, array.shape, array.dtype
+    def buffers(self, array: Any) -> Iterator[Buffer]:
+        eager = type(array) is self.module.__internal__.EagerTensor
+        if eager:
+            device, shape, dtype = array.backing_device, array._shape_tuple(), array.dtype
         else:
             fields = object.__getattribute__(array, "__dict__")
-            device, shape, dtype = fields["_handle"].device, fields["_shape"], fields["_dtype"]
-        if f"device:{self.device_type}:" not in device:
+            array = fields["_handle"]
+            device, shape, dtype = array.device, fields["_shape"], fields["_dtype"]
+        _, on_gpu, number = device.partition("device:GPU:")
+        if on_gpu and dtype is not self.module.resource:
+            ordinal, size = self._ordinals[int(number)], math.prod(shape) * dtype.size
+            # Reading a variable can copy it, and asking for an address waits for the GPU.
+            address = eager and size and self.gpu_is_quiet and self._address_of(array)
+            yield Buffer(ordinal, address, size) if address else Buffer.apart(ordinal, array, size)
+
+    def _address_of(self, tensor: Any) -> int | None:
+        """DLPack is the one way to it. The capsule is never consumed, so nothing is lent."""
+        try:
+            capsule = self.module.experimental.dlpack.to_dlpack(tensor)
+        except self.module.errors.OpError:  # A type that DLPack does not have.
             return None
-        return Buffer((self.name, id(array)), shape.num_elements() * dtype.size)
+        return ctypes.c_void_p.from_address(_capsule_pointer(capsule, b"dltensor")).value
 
     def park_hazards(self, devices: list[int]) -> Iterator[str]:
         if os.environ.get("TF_FORCE_UNIFIED_MEMORY", "").lower() in ("1", "true"):

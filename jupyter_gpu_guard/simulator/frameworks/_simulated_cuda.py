@@ -83,10 +83,11 @@ class Block:
     size: int
 
     @classmethod
-    def allocate(cls, device: int, size: int) -> Block:
+    def allocate(cls, device: int, size: int, managed: bool = False) -> Block:
         use(device)
         address = c_uint64()
-        call("cuMemAlloc_v2", byref(address), c_size_t(max(size, 1)))
+        name, flags = ("cuMemAllocManaged", [1]) if managed else ("cuMemAlloc_v2", [])
+        call(name, byref(address), c_size_t(max(size, 1)), *flags)
         return cls(device, address.value, size)
 
     def free(self) -> None:
@@ -107,7 +108,8 @@ def on_collection(owner: object, callback: Any, *arguments: Any) -> None:
 class CachingAllocator:
     """Keeps freed blocks for reuse until it is told to give them back."""
 
-    def __init__(self) -> None:
+    def __init__(self, managed: bool = False) -> None:
+        self._managed = managed
         self._live: list[Block] = []
         self._cached: list[Block] = []
 
@@ -118,10 +120,10 @@ class CachingAllocator:
             self._cached.remove(block)
         else:
             try:
-                block = Block.allocate(device, size)
+                block = Block.allocate(device, size, self._managed)
             except CudaMemoryError:
                 self.empty(device)
-                block = Block.allocate(device, size)
+                block = Block.allocate(device, size, self._managed)
         self._live.append(block)
         on_collection(owner, self._keep, block)
         return block
@@ -140,33 +142,3 @@ class CachingAllocator:
 
     def cached_bytes(self, device: int) -> int:
         return sum(block.size for block in self._cached if block.device == device)
-
-
-class Arena:
-    """A pool on the first device that only ever grows, as TensorFlow's and JAX's do."""
-
-    def __init__(self, preallocated_bytes: int) -> None:
-        self._blocks = [Block.allocate(0, preallocated_bytes)]
-        self._grows = preallocated_bytes == 0
-        self.live_bytes = 0
-        self.peak_bytes = 0
-
-    @property
-    def pool_bytes(self) -> int:
-        return sum(block.size for block in self._blocks)
-
-    def allocate(self, owner: object, size: int) -> None:
-        missing = self.live_bytes + size - self.pool_bytes
-        if missing > 0:
-            if not self._grows:
-                raise CudaMemoryError("the pool is full")
-            self._blocks.append(Block.allocate(0, missing))
-        self.live_bytes += size
-        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
-        on_collection(owner, self._forget, size)
-
-    def _forget(self, size: int) -> None:
-        self.live_bytes -= size
-
-    def work(self) -> None:
-        self._blocks[-1].work()

@@ -30,16 +30,19 @@ class Memory:
     def __init__(self, allocator: driver.CachingAllocator, size: int) -> None:
         self.ptr = allocator.allocate(self, _current(), size).address
         self.size = size
+        self.device_id = _current()
 
 
 class MemoryPointer(NamedTuple):
     mem: Memory
 
 
-class MemoryPool:
+class _Pool:
+    __slots__ = ("_allocator", "_blocks")
+
     def __init__(self, allocator: Callable[[int], MemoryPointer] | None = None) -> None:
         self._allocator = allocator
-        self._blocks = driver.CachingAllocator()
+        self._blocks = driver.CachingAllocator(managed=allocator is not None)
 
     def malloc(self, size: int) -> MemoryPointer:
         try:
@@ -61,6 +64,14 @@ class MemoryPool:
 
     def free_all_blocks(self) -> None:
         self._blocks.empty(_current())
+
+
+class MemoryPool(_Pool):
+    pass
+
+
+class MemoryAsyncPool(_Pool):
+    pass
 
 
 _default_pool = MemoryPool()

@@ -15,6 +15,9 @@ class CUDAPlace:
     def is_gpu_place(self) -> bool:
         return True
 
+    def gpu_device_id(self) -> int:
+        return 0
+
 
 class Tensor:
     def __init__(self, size: int) -> None:

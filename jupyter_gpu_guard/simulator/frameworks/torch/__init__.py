@@ -1,4 +1,4 @@
-"""A stand-in for PyTorch that allocates from the simulated driver. It computes nothing real."""
+"""The demo's stand-in for PyTorch. It allocates from the simulated driver, and computes nothing."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from _simulated_cuda import count_elements
 
-from . import _C, cuda, distributed, nn, optim
+from . import _C, cuda, nn
 from ._tensor import Tensor, device, dtype, float16, float32, uint8
 from .cuda import OutOfMemoryError
 
@@ -17,14 +17,12 @@ __all__ = [
     "Tensor",
     "cuda",
     "device",
-    "distributed",
     "dtype",
     "empty",
     "float16",
     "float32",
     "nn",
     "ones",
-    "optim",
     "uint8",
     "zeros",
 ]

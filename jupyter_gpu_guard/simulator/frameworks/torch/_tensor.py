@@ -44,14 +44,13 @@ class UntypedStorage:
 
 
 class Tensor:
-    __slots__ = ("__dict__", "__weakref__", "_count", "_storage", "dtype", "grad", "is_leaf")
+    __slots__ = ("__dict__", "__weakref__", "_count", "_storage", "dtype", "layout")
 
     def __init__(self, storage: UntypedStorage, count: int, kind: dtype) -> None:
         self._storage = storage
         self._count = count
         self.dtype = kind
-        self.grad: Tensor | None = None
-        self.is_leaf = True
+        self.layout = "torch.strided"
 
     @staticmethod
     def allocate(count: int, kind: dtype, place: device | str) -> Tensor:

@@ -90,11 +90,10 @@ def memory_reserved(device: int = 0) -> int:
     return _allocator.live_bytes(device) + _allocator.cached_bytes(device)
 
 
-def memory_stats(device: int = 0) -> dict[str, int]:
+def memory_stats_as_nested_dict(device: int = 0) -> dict[str, object]:
     return {
-        "allocated_bytes.all.current": memory_allocated(device),
-        "reserved_bytes.all.current": memory_reserved(device),
-        "inactive_split_bytes.all.current": 0,
+        "allocated_bytes": {"all": {"current": memory_allocated(device)}},
+        "reserved_bytes": {"all": {"current": memory_reserved(device)}},
     }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ctypes import c_size_t
+from types import SimpleNamespace
 
 import _simulated_cuda
 from _simulated_cuda import Block
@@ -12,6 +13,7 @@ class MemoryPointer:
     def __init__(self, block: Block) -> None:
         self.device_ctypes_pointer = c_size_t(block.address)
         self.size = block.size
+        self.context = driver.get_device(block.device).primary_context
 
 
 class ManagedMemory(MemoryPointer):
@@ -57,6 +59,7 @@ class NumbaCUDAMemoryManager:
 class Context:
     def __init__(self, ordinal: int) -> None:
         self._ordinal = ordinal
+        self.device = SimpleNamespace(id=ordinal)
         self.memory_manager = NumbaCUDAMemoryManager(ordinal)
 
     def push(self) -> None:

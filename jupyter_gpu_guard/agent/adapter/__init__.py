@@ -1,0 +1,102 @@
+"""Joins the agent to ipykernel. Every patch to a kernel is made in this package."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Callable
+
+from ..core import Agent
+from ..patches import Patches
+from ..protocol import ANSWER, EVENT, REPLY, REQUEST, VERSION, Content, version_of
+
+if TYPE_CHECKING:
+    from .gated_handlers import GatedHandlers
+
+_METADATA = {"version": VERSION}
+
+
+def connect() -> str | None:
+    """Install the agent, or say what the kernel lacks."""
+    ipykernel = sys.modules.get("ipykernel")
+    kernel = getattr(sys.modules["IPython"].get_ipython(), "kernel", None)
+    if ipykernel is None or not hasattr(kernel, "control_handlers"):
+        return "ipykernel"
+    # Before that, requests share the cells' thread, and take their later output away from them.
+    if ipykernel.version_info < (6,):
+        return f"ipykernel 6 or newer, not {ipykernel.__version__}"
+    Ipykernel(kernel)
+    return None
+
+
+class Ipykernel:
+    def __init__(self, kernel: Any) -> None:
+        self.shell = kernel.shell
+        self.standard_error = os.fstat(2)
+        self._kernel = kernel
+        self._agent = Agent(self)
+        #: By thread, whether each message that it is in the middle of is the user's.
+        self._handling: dict[int, list[bool]] = {}
+        self._users_request = kernel.get_parent("shell")
+        self._publish_status = kernel._publish_status
+        patches = Patches()
+        with patches.together():
+            patches.set_item(kernel.control_handlers, REQUEST, self._on_request)
+            patches.set_item(kernel.shell_handlers, ANSWER, self._on_answer)
+            patches.set_method(kernel, "_publish_status", self._on_status)
+            patches.prepend(sys.meta_path, self._agent.imports)
+
+    def broadcast(self, event: Content) -> None:
+        topic = f"kernel.{self._kernel.ident}.{EVENT}".encode()
+        socket = self._kernel.iopub_socket
+        self._kernel.session.send(socket, EVENT, event, ident=topic, metadata=_METADATA)
+
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        self._kernel.io_loop.add_callback(callback)
+        # A GUI's loop, as under `%matplotlib qt`, gives way only to a message on the shell channel.
+        if self._kernel.eventloop:
+            self._agent.ask("wake")
+
+    def close_gate(self) -> None:
+        self._gated_handlers.close()
+
+    def open_gate(self) -> None:
+        if self._agent.gate.closed:
+            self._agent.gate.open()
+            self.call_soon(self._gated_handlers.leave_if_open)
+
+    @cached_property
+    def _gated_handlers(self) -> GatedHandlers:
+        from .gated_handlers import GatedHandlers
+
+        return GatedHandlers(self._kernel, self._agent.gate)
+
+    def _on_request(self, stream: Any, identity: object, request: dict[str, Any]) -> None:
+        send = partial(
+            self._kernel.session.send, parent=request, ident=identity, metadata=_METADATA
+        )
+        reply = partial(stream.io_loop.add_callback, send, stream, REPLY)
+        self._agent.on_request(request["content"], version_of(request), reply)
+
+    def _on_answer(self, stream: object, identity: object, answer: dict[str, Any]) -> None:
+        # What callbacks print goes to the latest message's sender, who must not be the guard.
+        self._kernel.set_parent(identity, self._users_request, channel="shell")
+        self._agent.on_answer(answer["content"])
+
+    def _on_status(self, status: str, channel: str, parent: Any = None) -> None:
+        """Follow the user's messages, and say nothing of ours: a server hoards statuses."""
+        request = parent or self._kernel.get_parent(channel)
+        users = request.get("header", {}).get("msg_type") not in (REQUEST, ANSWER)
+        if channel == "shell":
+            handling = self._handling.setdefault(threading.get_ident(), [])
+            if status == "busy":
+                handling.append(users)
+                if users:
+                    self._users_request = request
+                    self._agent.on_user_code()
+            elif handling and (users := handling.pop()):
+                self._agent.main.user_code_ends()
+        if users:
+            self._publish_status(status, channel, parent)

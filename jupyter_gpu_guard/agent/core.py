@@ -1,0 +1,80 @@
+"""The agent itself, which knows its kernel only as a ``Host``."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from concurrent.futures import Future
+from typing import Any, Callable, Protocol
+
+from .gate import Gate
+from .imports import ImportWatcher
+from .operations import Operations
+from .protocol import VERSION, Content, RefusedError
+from .threads import MainThread, in_background
+
+
+class Host(Protocol):
+    #: IPython's.
+    shell: Any
+    #: What descriptor 2 is unless the user's code has redirected it.
+    standard_error: os.stat_result
+
+    def broadcast(self, event: Content) -> None: ...
+
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        """Call it on the main thread, when that is next free."""
+
+    def close_gate(self) -> None:
+        """Put the user's code behind the agent's gate, and close it. For the main thread."""
+
+    def open_gate(self) -> None: ...
+
+
+class Agent:
+    """Its events are ``framework_imported``, ``gate_waiting`` and ``gate_left``."""
+
+    def __init__(self, host: Host) -> None:
+        self.main = MainThread(host.call_soon)
+        self.gate = Gate(self.tell)
+        self.imports = ImportWatcher(self._on_import)
+        self._host = host
+        self._operations = Operations(host, self.main, self.gate)
+        self._questions: dict[int, Future[Content]] = {}
+        self._numbers = itertools.count(1)
+
+    def tell(self, event: str, **details: object) -> None:
+        self._host.broadcast({"event": event, **details})
+
+    def ask(self, question: str) -> Future[Content]:
+        number = next(self._numbers)
+        answer = self._questions[number] = Future()
+        self.tell(question, id=number)
+        return answer
+
+    def on_answer(self, answer: Content) -> None:
+        # Two guards may both answer.
+        if question := self._questions.pop(answer["id"], None):
+            question.set_result(answer)
+
+    def on_request(self, request: Content, version: int, reply: Callable[[Content], None]) -> None:
+        """Returns at once, so that no operation can keep the kernel from shutting down."""
+        in_background(lambda: reply(self._perform(request, version)))
+
+    def on_user_code(self) -> None:
+        self.main.user_code_begins()
+        self._operations.capture_if_wanted()
+
+    def _on_import(self, framework: str) -> None:
+        self.tell("framework_imported", framework=framework)
+        self._operations.on_framework(framework)
+
+    def _perform(self, request: Content, version: int) -> Content:
+        try:
+            if version > VERSION:
+                raise RefusedError("old_agent", "This kernel has an older agent. Restart it.")
+            return {"status": "ok", **self._operations.perform(request)}
+        except RefusedError as refusal:
+            return {"status": "refused", "reason": refusal.reason, "message": str(refusal)}
+        except Exception as error:
+            return {"status": "error", "message": f"{type(error).__name__}: {error}"}

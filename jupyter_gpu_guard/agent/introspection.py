@@ -1,0 +1,53 @@
+"""Asks questions about the user's objects, running none of their code."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections import deque
+from itertools import chain, islice
+from types import ModuleType
+from typing import Any, Mapping
+
+_CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, deque)
+_SMALL = 1000
+
+
+def is_a(value: object, base: type) -> bool:
+    """``isinstance``, without consulting ``__class__`` or a metaclass."""
+    return type.__subclasscheck__(base, type(value))
+
+
+def type_name(value: object) -> str:
+    return str(vars(type)["__name__"].__get__(type(value)))
+
+
+def attributes_of(kind: type) -> Mapping[str, Any]:
+    attributes: Mapping[str, Any] = vars(type)["__dict__"].__get__(kind)
+    return attributes
+
+
+def module_namespaces() -> dict[str, dict[str, Any]]:
+    namespace = vars(ModuleType)["__dict__"].__get__
+    modules = sys.modules.copy()
+    return {name: namespace(modules[name]) for name in modules if is_a(modules[name], ModuleType)}
+
+
+def referents(value: Any, start: int, stop: int) -> list[object]:
+    """Some of what the garbage collector sees in an object, without copying a long container."""
+    base = _container_type(value)
+    if base is None or base.__len__(value) <= _SMALL:
+        return gc.get_referents(value)[start:stop]
+    if base is list or base is tuple:
+        return list(base.__getitem__(value, slice(start, stop)))
+    items = base.__iter__(value)
+    return list(islice(chain(dict.values(value), items) if base is dict else items, start, stop))
+
+
+def _container_type(value: object) -> Any:
+    kind = type(value)
+    if issubclass(kind, _CONTAINERS):
+        for base in _CONTAINERS:
+            if issubclass(kind, base):
+                return base
+    return None

@@ -1,0 +1,26 @@
+"""A graph over numbers."""
+
+from __future__ import annotations
+
+from array import array
+from typing import Iterator
+
+
+class Links:
+    """Kept in arrays, because a list for each node would set off full garbage collections."""
+
+    def __init__(self) -> None:
+        self._latest: dict[int, int] = {}
+        self._earlier = array("q")
+        self._ends = array("q")
+
+    def add(self, start: int, end: int) -> None:
+        self._earlier.append(self._latest.get(start, -1))
+        self._latest[start] = len(self._ends)
+        self._ends.append(end)
+
+    def of(self, start: int) -> Iterator[int]:
+        link = self._latest.get(start, -1)
+        while link >= 0:
+            yield self._ends[link]
+            link = self._earlier[link]

@@ -1,0 +1,50 @@
+"""Finds the attributes of modules that keep GPU memory.
+
+A walk through every library would take seconds. This keeps no places, and goes only as far from
+each attribute as fits in one step.
+"""
+
+from __future__ import annotations
+
+from itertools import islice
+from types import FunctionType
+from typing import Any, Collection
+
+from ..introspection import referents
+from .kinds import Kinds
+
+_MOST_OBJECTS = 3000
+
+
+class Scout:
+    def __init__(self, kinds: Kinds, boundary: Collection[int], targets: Collection[int]) -> None:
+        """``targets`` are the identities that are known to lead to GPU memory."""
+        self._kinds = kinds
+        self._targets = targets
+        self._seen = set(boundary)
+
+    def candidates(self, namespace: dict[str, Any]) -> list[str]:
+        return [
+            key
+            for key, value in namespace.copy().items()
+            if type(value) is not FunctionType and id(value) not in self._seen
+            if type(key) is str and key[:2] != "__"
+        ]
+
+    def finds_memory(self, root: object) -> bool:
+        nearby, seen, kinds = [root], self._seen, self._kinds
+        for value in islice(nearby, _MOST_OBJECTS):
+            if (identity := id(value)) in self._targets:
+                return True
+            if identity in seen:
+                continue
+            kind = kinds.of(value)
+            # Most of a library is functions, whose closures are not worth the time.
+            if kind.is_code or (kind.is_class and value is not root):
+                continue
+            if kind.reader and kind.buffers(value):
+                return True
+            seen.add(identity)
+            if len(nearby) < _MOST_OBJECTS:
+                nearby += filter(kinds.may_matter, referents(value, 0, _MOST_OBJECTS))
+        return False

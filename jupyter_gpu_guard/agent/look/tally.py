@@ -1,0 +1,133 @@
+"""What a look found, added up. A set of holders is an integer with a bit for each."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Iterator, Sequence
+
+from ..protocol import Content
+
+#: Not a holder, but a mark on what is reached through a ``functools.lru_cache``.
+CACHED = 1
+RESULTS, TRACEBACK = 2, 4
+
+_MOST_LISTED = 20
+_HISTORY = RESULTS | TRACEBACK
+
+
+class Tally:
+    def __init__(self, frozen: bool) -> None:
+        self.truncated = False
+        self.out_of_memory = False
+        self._frozen = frozen
+        # The history appears among the names that share memory, spelled as a user would reach it.
+        self._labels = ["", "Out", "sys.last_traceback"]
+        self._types: dict[int, str] = {}
+        self._variables = self._keepers = 0
+        #: Bytes by device, direct holders, and holders by way of a graph.
+        self._memory: Counter[tuple[int, int, int]] = Counter()
+        #: Bytes by device, kind and name. Each byte is in one of these.
+        self._parts: Counter[tuple[int, str, str | None]] = Counter()
+        self._traceback_alone: Counter[int] = Counter()
+        #: By a variable's number.
+        self._bytes: Counter[int] = Counter()
+        self._graph_bytes: Counter[int] = Counter()
+        self._sharers: dict[int, int] = {}
+
+    def add_variable(self, name: str, kind: str) -> int:
+        self._types[len(self._labels)] = kind
+        self._variables |= (holder := self._add_holder(name))
+        return holder
+
+    def add_keeper(self, name: str) -> int:
+        self._keepers |= (holder := self._add_holder(name))
+        return holder
+
+    def add_memory(self, ordinal: int, size: int, direct: int, by_graph: int) -> None:
+        self._memory[ordinal, direct, by_graph] += size
+
+    def finish(self) -> Iterator[None]:
+        for (ordinal, direct, by_graph), size in self._memory.items():
+            holders = direct | by_graph
+            kind, name = self._part(direct, holders)
+            self._parts[ordinal, kind, name] += size
+            if holders & ~CACHED == TRACEBACK:
+                self._traceback_alone[ordinal] += size
+            # A graph also refers to the weights, which are their own variable's to list.
+            for number in _numbers((holders if kind == "graphs" else direct) & self._variables):
+                self._bytes[number] += size
+                self._graph_bytes[number] += size * (kind == "graphs")
+                self._sharers[number] = self._sharers.get(number, 0) | holders
+                yield
+            yield
+
+    def report(self) -> Content:
+        largest = sorted(self._bytes, key=lambda one: (-self._bytes[one], self._labels[one]))
+        parts = [
+            {"ordinal": ordinal, "kind": kind, "name": name, "bytes": size}
+            for (ordinal, kind, name), size in self._parts.most_common()
+        ]
+        return {
+            "variables": [self._variable(number) for number in largest[:_MOST_LISTED]],
+            "parts": parts,
+            "history_bytes": sum(n for (_, kind, _), n in self._parts.items() if kind == "history"),
+            "traceback_bytes": sum(self._traceback_alone.values()),
+            "oom_traceback": self.out_of_memory,
+            "truncated": self.truncated,
+            "frozen": self._frozen,
+        }
+
+    def traceback_parts(self) -> list[Content]:
+        return [{"ordinal": key, "bytes": size} for key, size in self._traceback_alone.items()]
+
+    def others_holding(self, names: Sequence[str], history: bool) -> Content:
+        """Who would keep some of the memory that is listed under these names."""
+        chosen = [number for number in self._types if self._labels[number] in names]
+        gone = sum(1 << number for number in chosen) | (_HISTORY if history else 0)
+        holders = 0
+        for number in chosen:
+            holders |= self._sharers.get(number, 0)
+        for _, direct, by_graph in self._memory if history else ():
+            holders |= (direct | by_graph) if direct & _HISTORY else 0
+        return {
+            "still_held_by": self._named(holders & ~gone & (self._variables | _HISTORY)),
+            "kept_by": self._keeper_of(holders),
+        }
+
+    def _add_holder(self, label: str) -> int:
+        self._labels.append(label)
+        return 1 << len(self._labels) - 1
+
+    def _part(self, direct: int, holders: int) -> tuple[str, str | None]:
+        if holders & self._variables:
+            return "variables" if direct & self._variables else "graphs", None
+        if holders & self._keepers:
+            return "module", self._keeper_of(holders)
+        return "history", None
+
+    def _variable(self, number: int) -> Content:
+        sharers = self._sharers[number] & ~(1 << number)
+        return {
+            "name": self._labels[number],
+            "type": self._types[number],
+            "bytes": self._bytes[number],
+            "graph_bytes": self._graph_bytes[number],
+            "shared_with": self._named(sharers & (self._variables | _HISTORY)),
+            "kept_by": self._keeper_of(sharers),
+        }
+
+    def _keeper_of(self, holders: int) -> str | None:
+        """Many modules import one object. Its shortest name is the one that people know."""
+        names = self._named(holders & self._keepers)
+        name = min(names, key=len, default=None)
+        return f"the lru_cache of {name}" if name and holders & CACHED else name
+
+    def _named(self, holders: int) -> list[str]:
+        return sorted(self._labels[number] for number in _numbers(holders))[:_MOST_LISTED]
+
+
+def _numbers(holders: int) -> Iterator[int]:
+    while holders:
+        number = holders.bit_length() - 1
+        holders ^= 1 << number
+        yield number

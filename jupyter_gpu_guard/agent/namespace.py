@@ -1,0 +1,88 @@
+"""The user's names and history: looked at, and let go of."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import time
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Callable, Iterator, Sequence
+
+from . import history
+from .look.look import Look, user_variables
+from .look.tally import Tally
+from .protocol import Content, RefusedError
+
+_SLICE_SECONDS = 0.003
+_UNINTERRUPTED_SECONDS = 0.04
+#: Python 3.12 starts with a few hundred objects frozen.
+_FROZEN_AT_START = 1000
+#: Counting frozen objects cannot be done in slices. In a heap of this many blocks it is brief.
+_SMALL_HEAP_BLOCKS = 1_000_000
+
+
+class Namespace:
+    def __init__(self, shell: Any, on_main_thread: Callable[[Callable[[], Any]], Any]) -> None:
+        self._shell = shell
+        self._on_main_thread = on_main_thread
+        self.frozen = False
+
+    def look(self, *, gpu_is_quiet: bool = False) -> Tally:
+        """Takes the main thread for a moment at a time, and gives up when a cell runs."""
+        if sys.getallocatedblocks() < _SMALL_HEAP_BLOCKS:
+            self._on_main_thread(self._note_frozen)
+        look = Look(self._shell, gpu_is_quiet=gpu_is_quiet, frozen=self.frozen)
+        while not self._on_main_thread(partial(_take_slice, look)):
+            pass
+        return look.tally
+
+    def pinned_by_error(self) -> list[Content]:
+        if not self._on_main_thread(partial(history.has_out_of_memory_traceback, self._shell)):
+            return []
+        return self.look().traceback_parts()
+
+    def forget_out_of_memory_traceback(self) -> bool:
+        return history.forget_out_of_memory_traceback(self._shell)
+
+    def drop(self, names: Sequence[str], with_history: bool) -> None:
+        """Delete all of the names or none."""
+        if unknown := sorted(set(names) - set(user_variables(self._shell))):
+            raise RefusedError("unknown_name", f"The kernel has no variable {', '.join(unknown)}.")
+        for name in set(names):
+            self._shell.user_ns.pop(name, None)
+        if with_history:
+            history.forget_results(self._shell)
+            history.forget_tracebacks(self._shell)
+
+    def collect_garbage(self) -> None:
+        gc.collect()
+        self._note_frozen()
+
+    def _note_frozen(self) -> None:
+        self.frozen = gc.get_freeze_count() > _FROZEN_AT_START
+
+
+def _take_slice(look: Look) -> bool:
+    """Whether the look is finished."""
+    with _undisturbed():
+        deadline = time.monotonic() + _SLICE_SECONDS
+        try:
+            return all(time.monotonic() < deadline for _ in look.steps)
+        finally:
+            look.let_go()
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """No other thread runs while we hold an object, so none can miss its memory or see this."""
+    collects, interval = gc.isenabled(), sys.getswitchinterval()
+    sys.setswitchinterval(max(interval, _UNINTERRUPTED_SECONDS))
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+        # Python truncates to microseconds, so the figure that it gave could come back smaller.
+        sys.setswitchinterval(interval + 5e-7)

@@ -1,0 +1,120 @@
+"""Where the agent's work runs.
+
+Whatever touches the user's objects runs on the main thread, between cells. Whatever calls CUDA
+runs on a thread that nothing depends on, because such a call can hang.
+"""
+
+from __future__ import annotations
+
+import _thread
+import gc
+import threading
+import time
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Callable, TypeVar
+
+from .protocol import RefusedError
+
+Result = TypeVar("Result")
+
+#: A cell that ends this soon is waited for: its error is published before it ends.
+_PATIENCE_SECONDS = 0.3
+_MAIN_THREAD_SECONDS = 10
+_CUDA_SECONDS = 3
+
+
+def in_background(work: Callable[[], Result]) -> Future[Result]:
+    """On a thread that ``threading`` does not list, and so nobody joins."""
+    future: Future[Result] = Future()
+    _thread.start_new_thread(_fulfil, (future, work))
+    return future
+
+
+def _fulfil(future: Future[Result], work: Callable[[], Result]) -> None:
+    try:
+        future.set_result(work())
+    except Exception as error:
+        future.set_exception(error)
+
+
+class MainThread:
+    """Keeps the agent's work and the user's code apart."""
+
+    def __init__(self, call_soon: Callable[[Callable[[], None]], None]) -> None:
+        self._call_soon = call_soon
+        # A subshell's cell runs on another thread, and waits for this.
+        self._working = threading.RLock()
+        self._requests = 0
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self._requests > 0
+
+    def user_code_begins(self) -> None:
+        with self._working:
+            self._requests += 1
+
+    def user_code_ends(self) -> None:
+        with self._working:
+            self._requests -= 1
+        _collect_if_due_soon()
+
+    def call(self, work: Callable[[], Result]) -> Result:
+        """Run it on the main thread, or refuse because the user's code is running."""
+        future: Future[Result] = Future()
+        deadline = time.monotonic() + _MAIN_THREAD_SECONDS
+        while True:
+            if not future.running():
+                self._call_soon(partial(self._attempt, future, work))
+            if wait([future], _PATIENCE_SECONDS).done:
+                return future.result()
+            if self.runs_user_code and future.cancel():
+                raise RefusedError("busy", "The kernel is running a cell.")
+            if time.monotonic() > deadline and future.cancel():
+                raise RefusedError("busy", "The kernel is busy with a task or a callback.")
+
+    def _attempt(self, future: Future[Result], work: Callable[[], Result]) -> None:
+        with self._working:
+            if self.runs_user_code or future.done() or future.running():
+                return
+            if future.set_running_or_notify_cancel():
+                _fulfil(future, work)
+        _collect_if_due_soon()
+
+
+def _collect_if_due_soon() -> None:
+    """A collection runs finalizers on whichever thread sets it off, which must not be ours."""
+    threshold = gc.get_threshold()[0]
+    if gc.isenabled() and 0 < threshold < 2 * gc.get_count()[0]:
+        gc.collect(0)
+
+
+class CudaCalls:
+    """One at a time, so that a hang costs one thread."""
+
+    def __init__(self) -> None:
+        self._turn = threading.Lock()
+
+    def start(self, work: Callable[[], Result]) -> Future[Result]:
+        return in_background(partial(self._in_turn, work))
+
+    def call(self, work: Callable[[], Result]) -> Result:
+        future = self.start(work)
+        if not wait([future], _CUDA_SECONDS).done:
+            raise _hung()
+        return future.result()
+
+    def _in_turn(self, work: Callable[[], Result]) -> Result:
+        if not self._turn.acquire(timeout=_CUDA_SECONDS):
+            raise _hung()
+        try:
+            return work()
+        finally:
+            self._turn.release()
+
+
+def _hung() -> RefusedError:
+    return RefusedError(
+        "cuda_hung", "CUDA is not answering in this kernel. If that lasts, only a restart helps."
+    )

@@ -1,0 +1,109 @@
+"""Where the agent's work runs, and what goes on working meanwhile."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from jupyter_gpu_guard.agent.protocol import ANSWER, EVENT
+
+GARBAGE = """
+import gc, threading
+gc.disable()
+class Holder:
+    def __del__(self): threads.append(threading.current_thread().name)
+threads = []
+h = Holder(); h.me = h; del h
+unrelated = 1"""
+
+
+@pytest.mark.parametrize(
+    ("op", "fields"), [("release", {}), ("drop", {"names": ["unrelated"]}), ("close_gate", {})]
+)
+def test_garbage_is_finalized_on_the_main_thread(kernel, op, fields):
+    kernel.run(GARBAGE)
+    assert kernel.ask(op, **fields)["status"] == "ok"
+    kernel.ask("open_gate")
+    assert kernel.value("threads") == "['MainThread']"
+
+
+def test_asking_for_the_status_sets_off_no_collection_on_another_thread(torch_kernel):
+    kernel = torch_kernel
+    kernel.run(
+        "import gc, threading; x = gib(1); elsewhere = []\n"
+        "main = threading.get_ident()\n"
+        "gc.callbacks.append(lambda *_: threading.get_ident() == main or elsewhere.append(1))"
+    )
+    for short_of in (20, 40, 80):
+        kernel.run(
+            "gc.collect(); elsewhere.clear(); kept = []\n"
+            f"while gc.get_count()[0] < gc.get_threshold()[0] - 100 - {short_of}: kept.append([])"
+        )
+        kernel.ask("status")
+        assert kernel.value("len(elsewhere)") == "0"
+
+
+def test_a_dropped_object_can_commit_to_sqlite(kernel):
+    kernel.run(
+        "import sqlite3\n"
+        "class Results:\n"
+        "    def __init__(self): self.db = sqlite3.connect('results.db')\n"
+        "    def __del__(self): self.db.commit()\n"
+        "results = Results()\n"
+        "results.db.execute('create table t (x)'); results.db.execute('insert into t values (7)');"
+    )
+    assert kernel.ask("drop", names=["results"])["status"] == "ok"
+    with closing(sqlite3.connect(kernel.directory / "results.db")) as database:
+        assert database.execute("select x from t").fetchall() == [(7,)]
+
+
+def test_while_cuda_hangs_cells_run_and_a_shutdown_is_clean(torch_kernel, gpus):
+    kernel = torch_kernel
+    kernel.run("import atexit; x = gib(1); atexit.register(open, 'exited', 'w');")
+    with gpus.hanging_cuda():
+        kernel.request("status")
+        assert kernel.ask("release")["reason"] == "cuda_hung"
+        assert kernel.value("1 + 1") == "2"
+        kernel.request("status")
+
+        kernel.client.shutdown()
+
+        assert kernel.manager.provisioner.process.wait(60) == 0
+    assert (kernel.directory / "exited").exists()
+
+
+def test_a_look_gives_way_to_a_cell(torch_kernel):
+    kernel = torch_kernel
+    kernel.run("import time; rows = [[[number]] for number in range(190_000)]; x = gib(1)")
+    look = kernel.request("inspect")
+    kernel.client.execute("time.sleep(600)")
+    assert kernel.reply(look, "control")["reason"] == "busy"
+
+
+def test_a_look_leaves_the_interpreters_settings_as_they_were(torch_kernel):
+    kernel = torch_kernel
+    kernel.run("import gc, sys, threading; x = gib(1); sys.setswitchinterval(0.0035); gc.disable()")
+    settings = "sys.getswitchinterval(), gc.isenabled(), [t.name for t in threading.enumerate()]"
+    before = kernel.value(settings)
+    assert list(kernel.variables()) == ["x"]
+    assert kernel.value(settings) == before
+
+
+def test_under_a_guis_loop_the_agent_asks_to_be_woken(kernel):
+    # Like Qt's and Tk's, this loop returns only for a message on the shell channel.
+    kernel.run("""
+from ipykernel import eventloops
+def loop(kernel):
+    stream = getattr(eventloops, "get_shell_stream", lambda kernel: kernel.shell_stream)(kernel)
+    print("in the loop", flush=True)
+    while not stream.socket.poll(10): pass
+    stream.flush(limit=1)
+get_ipython().kernel.eventloop = loop""")
+    cell = kernel.wait_for("stream")["parent_header"]["msg_id"]
+    request = kernel.request("close_gate")
+
+    question = kernel.wait_for(EVENT, event="wake")["content"]
+    kernel.send("shell", ANSWER, {"id": question["id"], "status": "ok"})
+
+    assert kernel.reply(request, "control")["status"] == "ok"
+    assert kernel.wait_for("stream")["parent_header"]["msg_id"] == cell
