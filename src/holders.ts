@@ -2,7 +2,7 @@
 
 import type { TranslationBundle } from '@jupyterlab/translation';
 
-import type { Action, Holder, Preferences, Usage } from './api/types';
+import type { Action, GpuMemory, Holder, Preferences, Usage } from './api/types';
 import { formatBytes, formatFacts, formatSince, MIB, MINUTE_MS } from './format';
 
 /** Less than this is not worth a button or a mention. */
@@ -18,6 +18,18 @@ export function sum(sizes: (number | null)[]): number {
 
 export function usageOn(holder: Holder | undefined, gpu: string): Usage | undefined {
   return holder?.usage.find(usage => usage.gpu === gpu);
+}
+
+/** What a kernel's frameworks have on one GPU, or without one, on all. */
+export function memoryOn(
+  { memory }: Holder,
+  gpu?: string
+): Omit<GpuMemory, 'gpu'> | Holder['memory'] {
+  if (!memory?.by_gpu.length || !gpu) {
+    return memory;
+  }
+  const none = { cache_bytes: 0, live_bytes: 0, releasable_bytes: 0 };
+  return memory.by_gpu.find(part => part.gpu === gpu) ?? none;
 }
 
 /** Several figures as one, which is only a lower bound where any of them is not the driver's. */
@@ -50,17 +62,23 @@ function isSizeable({ bytes }: Holder): boolean {
   return bytes === null || bytes >= SIZEABLE_BYTES;
 }
 
-export function releaseWouldHelp(holder: Holder): boolean {
-  const releasable = holder.memory?.releasable_bytes ?? null;
+export function releaseWouldHelp(holder: Holder, gpu?: string): boolean {
+  const releasable = memoryOn(holder, gpu)?.releasable_bytes ?? null;
   const promising = releasable === null ? isSizeable(holder) : releasable >= NOTICEABLE_BYTES;
   return holder.actions.includes('release') && promising;
 }
 
 /** The actions that earn a button, gentlest first. What loses work is the last resort. */
-export function suggestedActions(holder: Holder, preferences: Preferences | null): Action[] {
+export function suggestedActions(
+  holder: Holder,
+  preferences: Preferences | null,
+  gpu?: string
+): Action[] {
+  const children = holder.kernel?.children.flatMap(child => child.usage) ?? [];
+  const mostlyChildren = 2 * sum(children.map(usage => usage.bytes)) >= (holder.bytes ?? Infinity);
   const inTheWay = holder.kind === 'leftover' || (holder.state === 'idle' && isSizeable(holder));
   const helps: Partial<Record<Action, boolean>> = {
-    release: releaseWouldHelp(holder),
+    release: releaseWouldHelp(holder, gpu),
     park: inTheWay,
     resume: true,
     ask: true,
@@ -71,13 +89,20 @@ export function suggestedActions(holder: Holder, preferences: Preferences | null
   const among = (actions: Action[]) =>
     actions.filter(action => helps[action] && offered.includes(action));
   const gentle = among(LOSSLESS_ACTIONS);
-  return gentle.length ? gentle : among(['restart', 'end']).slice(0, 1);
+  return gentle.length
+    ? gentle
+    : among(mostlyChildren ? ['end', 'restart'] : ['restart', 'end']).slice(0, 1);
 }
 
 /** As in "idle 3 h · no tab open · 9.1 GiB is cache". */
-export function summarize(holder: Holder, now: number, trans: TranslationBundle): string {
-  const { kernel, memory, pids } = holder;
-  const cache = memory?.cache_bytes ?? 0;
+export function summarize(
+  holder: Holder,
+  now: number,
+  trans: TranslationBundle,
+  gpu?: string
+): string {
+  const { kernel, pids } = holder;
+  const cache = memoryOn(holder, gpu)?.cache_bytes ?? 0;
   const needed = sum(kernel?.resume_needs.map(need => need.bytes) ?? []);
   return formatFacts([
     describeKind(holder, trans),

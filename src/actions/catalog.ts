@@ -6,7 +6,7 @@ import { formatBytes } from '../format';
 import { releaseWouldHelp } from '../holders';
 import type { IHost } from '../host';
 import { attempt } from '../notify';
-import { confirmDrop, confirmLoss } from './confirm';
+import { confirmDrop, confirmEndChildren, confirmLoss } from './confirm';
 import { askToAllowPark } from './parking';
 
 export interface IActionCommand {
@@ -86,10 +86,16 @@ export function actionCommands(host: IHost): Record<string, IActionCommand> {
     },
     [actionCommand('end')]: {
       action: 'end',
-      label: () => trans.__('End…'),
+      label: ({ kernel }) =>
+        kernel
+          ? trans._n('End Child Process…', 'End Child Processes…', kernel.children.length)
+          : trans.__('End…'),
       caption: trans.__('Terminate the process. Its unsaved work is lost.'),
       underWay: label => trans.__('Ending %1…', label),
-      prepare: holder => confirmLoss('end', holder, host)
+      prepare: (holder, { pids }) =>
+        holder.kernel
+          ? confirmEndChildren(holder, pids as number[] | undefined, host)
+          : confirmLoss('end', holder, host)
     }
   };
 }

@@ -4,8 +4,10 @@ import { Dialog, showDialog } from '@jupyterlab/apputils';
 import React from 'react';
 
 import type { ActionRequest, Holder, HolderDetails } from '../api/types';
-import { formatBytes } from '../format';
+import { formatBytes, formatUsage } from '../format';
+import { totalUsage } from '../holders';
 import type { IHost } from '../host';
+import { notify } from '../notify';
 
 const MOST_NAMED = 3;
 
@@ -90,7 +92,39 @@ export async function confirmLoss(
     ]
   });
   // Only what the user was told about is forced: a holder that has woken up since is refused.
-  return button.accept ? { force: holder.state !== 'idle' } : null;
+  return button.accept ? { force: holder.state !== 'idle' || !!holder.progress } : null;
+}
+
+/** Asks about those of a kernel's children, or about all. */
+export async function confirmEndChildren(
+  holder: Holder,
+  pids: number[] | undefined,
+  { trans }: IHost
+): Promise<ActionRequest | null> {
+  const children = holder.kernel!.children.filter(({ pid }) => !pids || pids.includes(pid));
+  if (!children.length) {
+    notify(trans.__('It no longer holds any GPU memory.'), 'info', trans);
+    return null;
+  }
+  const { button } = await ask({
+    title: trans._n(
+      'End a child process of %2?',
+      'End %1 child processes of %2?',
+      children.length,
+      holder.label
+    ),
+    accept: trans.__('End'),
+    paragraphs: [
+      holder.state !== 'idle' && trans.__('It may be working right now.'),
+      ...children.map(({ name, pid, usage }) =>
+        trans.__('%1, PID %2, holds %3.', name, pid, formatUsage(totalUsage(usage), trans))
+      ),
+      trans.__('Whatever has not been saved there will be lost. The kernel and its variables stay.')
+    ]
+  });
+  return button.accept
+    ? { pids: children.map(({ pid }) => pid), force: holder.state !== 'idle' }
+    : null;
 }
 
 /** Resolves to the request to send, or to `null` if the user cancels. */
@@ -106,6 +140,7 @@ export async function confirmDrop(
   const sharers = [...new Set(dropped.flatMap(variable => variable.shared_with))].filter(
     name => !names.includes(name)
   );
+  const keepers = [...new Set(dropped.flatMap(variable => variable.kept_by ?? []))];
   const sized = names.map(name => {
     const variable = dropped.find(candidate => candidate.name === name);
     return variable ? `${name} (${formatBytes(variable.bytes, trans)})` : name;
@@ -131,6 +166,8 @@ export async function confirmDrop(
           sharers.length,
           sharers.join(', ')
         ),
+      keepers.length > 0 &&
+        trans.__('The memory is also kept by %1, so this may free nothing.', keepers.join(', ')),
       history &&
         trans.__(
           'The results kept in Out and the last traceback will be deleted. After an interrupt, that traceback may hold the only copy of a model. What the notebook shows stays.'

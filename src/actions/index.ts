@@ -57,7 +57,8 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
             return false;
           }
           const request = prepare ? await prepare(holder, args) : {};
-          if (!request || model.isActingOn(holder.id)) {
+          // The server says which actions may cut in on one that is under way.
+          if (!request || (model.isActingOn(holder.id) && !holder.progress)) {
             return false;
           }
           const done = perform(action, holder, request, underWay(holder.label), host);

@@ -41,7 +41,7 @@ export async function releaseAll(host: IHost): Promise<void> {
     const step = trans.__('Releasing %1 (%2 of %3)…', label, index + 1, kernels.length);
     id = notify(step, 'in-progress', trans, { id });
     try {
-      freed.push((await model.act(holderId, 'release')).freed_bytes);
+      freed.push((await model.act(holderId, 'release', { caches_only: true })).freed_bytes);
     } catch (error) {
       failures.push(`${label}: ${describeError(error, trans)}`);
     }

@@ -31,7 +31,7 @@ export function offerRemedy(
           apply: async () => (await offer.apply()) && !cell.isDisposed && document.run([cell])
         }
       : offer;
-  const { holder, gpu, names, history } = remedy;
+  const { holder, gpu, names, history, pids } = remedy;
 
   switch (remedy.kind) {
     case 'use_gpu':
@@ -62,8 +62,8 @@ export function offerRemedy(
     case 'restart':
     case 'shutdown':
     case 'end': {
-      const offer = run(actionCommand(remedy.kind), { holder });
-      return isOwn ? offer : andRunAgain(offer);
+      const offer = run(actionCommand(remedy.kind), pids?.length ? { holder, pids } : { holder });
+      return isOwn && remedy.kind !== 'end' ? offer : andRunAgain(offer);
     }
     default:
       // Advice, commands and kinds from a newer server have no command, and so no button.

@@ -2,7 +2,7 @@ import React, { type CSSProperties } from 'react';
 
 import type { Gpu, History } from '../api/types';
 import { formatBytes, formatFree, formatUsage, MINUTE_MS } from '../format';
-import { sum } from '../holders';
+import { memoryOn, sum } from '../holders';
 import { useHost } from '../host';
 import { colorOf, type IGpuShares } from './layout';
 
@@ -28,7 +28,9 @@ export function Bar({ gpu, shares, desktop }: IGpuShares): JSX.Element {
         >
           <span
             className="jp-GpuGuard-stripes"
-            style={{ width: percent(holder.memory?.cache_bytes ?? 0, holder.bytes ?? 0) }}
+            style={{
+              width: percent(memoryOn(holder, gpu.uuid)?.cache_bytes ?? 0, usage.bytes ?? 0)
+            }}
           />
         </span>
       ))}

@@ -1,8 +1,9 @@
-import { deleteIcon } from '@jupyterlab/ui-components';
+import type { TranslationBundle } from '@jupyterlab/translation';
+import { deleteIcon, stopIcon } from '@jupyterlab/ui-components';
 import type { ReadonlyPartialJSONObject as Args } from '@lumino/coreutils';
 import React, { type ReactNode, useEffect, useState } from 'react';
 
-import type { Holder, HolderDetails } from '../api/types';
+import type { Holder, HolderDetails, Part } from '../api/types';
 import { actionCommand } from '../commands';
 import { IconButton } from '../components/buttons';
 import { formatBytes, formatFacts } from '../format';
@@ -30,7 +31,7 @@ function useDetails(holder: Holder, acting: boolean): HolderDetails | string {
 
 interface IItemProps {
   name: ReactNode;
-  hint?: string;
+  hint?: string | null;
   bytes: number | null;
   children?: ReactNode;
 }
@@ -47,20 +48,47 @@ function Item({ name, hint, bytes, children }: IItemProps): JSX.Element {
   );
 }
 
+function partNames(trans: TranslationBundle): Record<Part['kind'], string> {
+  return {
+    variables: trans.__('Variables'),
+    graphs: trans.__('Autograd graphs'),
+    history: trans.__('History'),
+    other: trans.__('Other references'),
+    cache: trans.__('Cache'),
+    kept_cache: trans.__('Cache that cannot be released'),
+    children: trans.__('Child processes'),
+    context: trans.__('CUDA context')
+  };
+}
+
+interface IDetailsProps {
+  holder: Holder;
+  /** The GPU that its row is listed under. */
+  gpu?: string;
+  acting: boolean;
+}
+
 /** What an opened row shows: memory by kind, the largest variables, and the processes. */
-export function Details({ holder, acting }: { holder: Holder; acting: boolean }): JSX.Element {
+export function Details({ holder, gpu, acting }: IDetailsProps): JSX.Element {
   const { trans } = useHost();
   const details = useDetails(holder, acting);
-  const { memory, kernel } = holder;
+  const { kernel } = holder;
+  const names = partNames(trans);
   const figures: [string, number | null | undefined][] = [
     [trans.__('On all GPUs'), holder.usage.length > 1 ? holder.bytes : null],
-    [trans.__('Live'), memory?.live_bytes],
-    [trans.__('Cache'), memory?.cache_bytes],
     [trans.__('Peak'), holder.peak_bytes]
   ];
+  const parts = typeof details === 'string' ? [] : details.parts.filter(part => part.gpu === gpu);
   return (
     <div className="jp-GpuGuard-details">
-      <ul>
+      {parts.length > 0 && (
+        <ul aria-label={trans.__('Memory by kind')}>
+          {parts.map(({ kind, bytes, detail }) => (
+            <Item key={`${kind} ${detail}`} name={names[kind]} bytes={bytes} hint={detail} />
+          ))}
+        </ul>
+      )}
+      <ul className="jp-GpuGuard-totals">
         {figures.map(
           ([name, bytes]) =>
             typeof bytes === 'number' && <Item key={name} name={name} bytes={bytes} />
@@ -71,12 +99,7 @@ export function Details({ holder, acting }: { holder: Holder; acting: boolean })
       ) : (
         <>
           <Variables holder={holder} details={details} acting={acting} />
-          {details.processes.length > 0 && <h5>{trans.__('Processes')}</h5>}
-          <ul>
-            {details.processes.map(({ pid, name, bytes }) => (
-              <Item key={pid} name={trans.__('%1, PID %2', name, pid)} bytes={bytes} />
-            ))}
-          </ul>
+          <Processes holder={holder} details={details} acting={acting} />
         </>
       )}
       {kernel?.park_refusal && <p className="jp-GpuGuard-muted">{kernel.park_refusal}</p>}
@@ -84,11 +107,40 @@ export function Details({ holder, acting }: { holder: Holder; acting: boolean })
   );
 }
 
-function Variables(props: {
+interface IListProps {
   holder: Holder;
   details: HolderDetails;
   acting: boolean;
-}): JSX.Element | null {
+}
+
+function Processes({ holder, details, acting }: IListProps): JSX.Element {
+  const { commands, trans } = useHost();
+  const mayEnd = (pid: number) =>
+    holder.actions.includes('end') && holder.kernel?.children.some(child => child.pid === pid);
+  return (
+    <>
+      {details.processes.length > 0 && <h5>{trans.__('Processes')}</h5>}
+      <ul>
+        {details.processes.map(({ pid, name, bytes }) => (
+          <Item key={pid} name={trans.__('%1, PID %2', name, pid)} bytes={bytes}>
+            {mayEnd(pid) && (
+              <IconButton
+                icon={stopIcon}
+                label={trans.__('End %1, PID %2', name, pid)}
+                waiting={acting}
+                onClick={() =>
+                  void commands.execute(actionCommand('end'), { holder: holder.id, pids: [pid] })
+                }
+              />
+            )}
+          </Item>
+        ))}
+      </ul>
+    </>
+  );
+}
+
+function Variables(props: IListProps): JSX.Element | null {
   const { holder, acting } = props;
   const { variables, variables_note, history_bytes } = props.details;
   const { commands, trans } = useHost();
@@ -101,20 +153,23 @@ function Variables(props: {
         onClick={() => void commands.execute(actionCommand('drop'), { holder: holder.id, ...what })}
       />
     );
-  if (!variables.length && !history_bytes && !variables_note) {
+  const explained = props.details.parts.some(part => part.detail === variables_note);
+  if (!variables.length && !history_bytes && (!variables_note || explained)) {
     return null;
   }
   return (
     <>
       <h5>{trans.__('Largest variables')}</h5>
       <ul>
-        {variables.map(({ name, type, bytes, shared_with }) => (
+        {variables.map(({ name, type, bytes, shared_with, graph_bytes, kept_by }) => (
           <Item
             key={name}
             name={<code>{name}</code>}
             hint={formatFacts([
               type,
-              shared_with.length > 0 && trans.__('also in %1', shared_with.join(', '))
+              graph_bytes > 0 && trans.__('%1 is its graph', formatBytes(graph_bytes, trans)),
+              shared_with.length > 0 && trans.__('also in %1', shared_with.join(', ')),
+              kept_by && trans.__('also kept by %1', kept_by)
             ])}
             bytes={bytes}
           >
@@ -131,7 +186,7 @@ function Variables(props: {
           </Item>
         )}
       </ul>
-      {variables_note && <p className="jp-GpuGuard-muted">{variables_note}</p>}
+      {variables_note && !explained && <p className="jp-GpuGuard-muted">{variables_note}</p>}
     </>
   );
 }

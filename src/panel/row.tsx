@@ -23,7 +23,7 @@ export function HolderRow(props: IRowProps): JSX.Element {
   return (
     <Row
       {...props}
-      summary={summarize(props.holder, model.now, trans)}
+      summary={summarize(props.holder, model.now, trans, props.usage?.gpu)}
       acting={model.isActingOn(props.holder.id)}
       preferences={model.preferences}
     />
@@ -62,7 +62,7 @@ const Row = memo(function Row(props: IDrawnProps) {
   const [open, setOpen] = useState(false);
   const args = { holder: holder.id };
   const menu = menuItems(holder, preferences);
-  const suggested = suggestedActions(holder, preferences).filter(action =>
+  const suggested = suggestedActions(holder, preferences, usage?.gpu).filter(action =>
     commands.hasCommand(actionCommand(action))
   );
   const title = holder.kernel?.paths.join('\n') || holder.label;
@@ -120,7 +120,7 @@ const Row = memo(function Row(props: IDrawnProps) {
             </TextButton>
           ))}
         </Buttons>
-        {open && <Details holder={holder} acting={acting} />}
+        {open && <Details holder={holder} gpu={usage?.gpu} acting={acting} />}
       </div>
     </li>
   );
