@@ -1,6 +1,5 @@
 """The figures that the product has to agree with."""
 
-import shutil
 import subprocess
 
 import pytest
@@ -18,14 +17,11 @@ def _query(option):
     return [[cell.strip() for cell in line.split(",")] for line in lines]
 
 
-def why_unusable():
-    if not shutil.which("nvidia-smi"):
-        return "there is no NVIDIA GPU here: nvidia-smi was not found"
+def works():
     try:
-        run("--list-gpus")
-    except subprocess.SubprocessError as error:
-        return f"there is no working NVIDIA GPU here: {error}"
-    return None
+        return bool(run("--list-gpus"))
+    except (OSError, subprocess.SubprocessError):
+        return False
 
 
 def _by_gpu(figure):
@@ -41,6 +37,10 @@ def used_bytes():
 
 def free_bytes():
     return _by_gpu("free")
+
+
+def total_bytes():
+    return _by_gpu("total")
 
 
 def process_bytes(pid):

@@ -15,7 +15,7 @@ from jupyter_gpu_guard.units import MIB
 
 
 @pytest.fixture
-def reader():
+def reader(driver):
     reader = Reader()
     yield reader
     reader.close()
@@ -25,11 +25,12 @@ def healthy(reader):
     return eventually(lambda: not (reading := reader.read()).problem and reading)
 
 
-def test_the_raw_answers(show):
+def test_the_raw_answers(driver, show):
     script = Path(__file__).with_name("raw_answers.py")
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=90)
     show(nvidia_smi.run(), result.stdout, result.stderr)
-    assert result.returncode == 0
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "With a context (0, 0)" in result.stdout
 
 
 def test_used_memory_agrees_with_nvidia_smi(reader, show):

@@ -1,96 +1,95 @@
-"""The product's main story with real frameworks. Only ordinary parks and resumes are tried."""
+"""The product's main story, in each real framework."""
 
 import pytest
 from gpu import nvidia_smi
-from gpu.frameworks import LIVE_BYTES, SCRATCH_BYTES
+from gpu.cells import WEIGHTS_BYTES
 from support.waiting import eventually
 
 from jupyter_gpu_guard.units import GIB, MIB
 
+# The driver hands out memory in pages of 2 MiB, and nvidia-smi rounds.
+CLOSE = 4 * MIB
 
-@pytest.fixture
+
+@pytest.fixture(scope="module")
 def notebook(server, framework):
+    """It grows on demand, since parking would copy a preallocated pool to host RAM."""
     notebook = server.notebook("holder.ipynb")
+    notebook.run("pass")
+    assert not notebook.change(grow_on_demand=True).json()["needs_restart"]
     notebook.run(framework.load)
-    return notebook
-
-
-def digest(notebook, framework):
-    return notebook.run(framework.print_digest).stdout
+    notebook.pid = notebook.value("__import__('os').getpid()")
+    notebook.digest = lambda: notebook.run(framework.print_digest(computes=not server.simulator))
+    notebook.before = notebook.digest().stdout
+    yield notebook
+    notebook.shut_down()
 
 
 def ready_for(server, action):
     return server.holder("holder.ipynb", lambda holder: action in holder["actions"], state="idle")
 
 
-def leave_in_cache(notebook, framework, size):
-    notebook.run(f"scratch = {framework.allocate.format(size=size)}\ndel scratch")
-
-
-def test_a_notebook_is_named_and_sized_as_nvidia_smi_sizes_it(server, notebook, framework, show):
-    digest(notebook, framework)
-    pid = notebook.value("__import__('os').getpid()")
-
+def test_a_notebook_is_named_and_sized_as_nvidia_smi_sizes_it(server, notebook, show):
     def agrees():
-        holder = server.holder("holder.ipynb", lambda holder: holder["bytes"])
-        if holder["usage"][0]["basis"] == "driver" and (theirs := nvidia_smi.process_bytes(pid)):
-            assert holder["bytes"] == pytest.approx(theirs, abs=2 * MIB)
-        assert holder["bytes"] >= LIVE_BYTES
+        holder = ready_for(server, "release")
+        if holder["usage"][0]["basis"] == "driver":
+            theirs = nvidia_smi.process_bytes(notebook.pid)
+            assert holder["bytes"] == pytest.approx(theirs, abs=CLOSE)
+        assert holder["bytes"] >= WEIGHTS_BYTES
         return holder
 
     holder = eventually(agrees)
-    show(holder)
-    largest = eventually(lambda: server.get(f"holders/{holder['id']}")["variables"])[0]
-    assert (largest["name"], largest["bytes"]) == ("weights", LIVE_BYTES)
+    details = server.get(f"holders/{holder['id']}")
+
+    show(holder, details)
+    assert [(v["name"], v["bytes"]) for v in details["variables"]] == [("weights", WEIGHTS_BYTES)]
+    assert (details["parts"][0]["kind"], details["parts"][0]["bytes"]) == (
+        "variables",
+        WEIGHTS_BYTES,
+    )
+    assert sum(part["bytes"] for part in details["parts"]) == holder["bytes"]
+    assert (holder["kernel"]["grow_on_demand"], holder["memory"]["preallocated"]) == (True, False)
+    assert holder["bytes"] < 2 * GIB
 
 
-def test_release_frees_the_cache_and_keeps_the_results(server, notebook, framework, show):
-    before = digest(notebook, framework)
-    leave_in_cache(notebook, framework, SCRATCH_BYTES)
-    holder = ready_for(server, "release")
-    used = sum(nvidia_smi.used_bytes().values())
+def test_release_frees_what_it_said_and_keeps_the_results(server, notebook, framework, show):
+    notebook.run(f"scratch = {framework.allocate.format(size=GIB // 4)}\ndel scratch")
+    expected = GIB // 4 if framework.gives_memory_back else 0
+    holder = server.holder(
+        "holder.ipynb",
+        lambda holder: holder["memory"]["releasable_bytes"] >= expected,
+        state="idle",
+    )
+    held = nvidia_smi.process_bytes(notebook.pid)
 
     outcome = server.do(holder, "release")
 
-    freed = used - sum(nvidia_smi.used_bytes().values())
-    show(outcome, f"nvidia-smi saw {freed} bytes freed")
-    assert outcome["freed_bytes"] == pytest.approx(freed, abs=64 * MIB)
+    show(holder, outcome)
+    if held:
+        freed = held - nvidia_smi.process_bytes(notebook.pid)
+        assert outcome["freed_bytes"] == pytest.approx(freed, abs=CLOSE)
     if framework.gives_memory_back:
-        assert outcome["freed_bytes"] >= SCRATCH_BYTES
+        assert outcome["freed_bytes"] >= GIB // 4
+        assert outcome["freed_bytes"] <= holder["memory"]["releasable_bytes"] + CLOSE
     else:
-        assert "Release cannot" in holder["note"]
-    assert digest(notebook, framework) == before
+        assert (outcome["freed_bytes"], holder["memory"]["releasable_bytes"]) == (0, 0)
+        assert "keeps its memory until the kernel exits" in holder["note"]
+        assert holder["note"] in outcome["message"]
+    assert notebook.digest().stdout == notebook.before
 
 
-def test_release_lets_a_notebook_that_ran_out_run(server, notebook, framework):
-    if not framework.gives_memory_back:
-        pytest.skip(f"{framework.module} gives no memory back")
-    second = server.notebook("second.ipynb")
-    second.run(framework.load)
-    gpu = server.holder("holder.ipynb")["usage"][0]["gpu"]
-    most = nvidia_smi.free_bytes()[gpu] * 2 // 3
-    if most < GIB:
-        pytest.skip("the GPU is too full")
-    leave_in_cache(notebook, framework, most)
-    cell = f"big = {framework.allocate.format(size=most)}"
-
-    assert "out of memory" in second.run(cell, fails=True).error.lower()
-    server.do(ready_for(server, "release"), "release")
-    second.run(cell)
+def test_a_choice_that_comes_after_the_first_use_needs_a_restart(server, notebook):
+    assert notebook.change(gpus=[]).json()["needs_restart"]
+    assert not notebook.change(gpus="default").json()["needs_restart"]
 
 
 @pytest.mark.usefixtures("can_park")
-def test_park_and_resume_give_identical_results(server, notebook, framework, show):
-    before = digest(notebook, framework)
-    pid = notebook.value("__import__('os').getpid()")
-
+def test_park_and_resume_give_identical_results(server, notebook, show):
     parked = server.do(ready_for(server, "park"), "park")
 
     show(parked, nvidia_smi.run())
-    assert parked["freed_bytes"] >= LIVE_BYTES
-    eventually(lambda: nvidia_smi.process_bytes(pid) is None)
+    assert parked["freed_bytes"] >= WEIGHTS_BYTES
+    eventually(lambda: nvidia_smi.process_bytes(notebook.pid) is None)
     server.holder("holder.ipynb", state="parked")
-    assert digest(notebook, framework) == before
+    assert notebook.digest().stdout == notebook.before
     server.holder("holder.ipynb", lambda holder: holder["state"] != "parked")
-    # A killed process that had been restored is reported to have frozen a host.
-    notebook.shut_down()

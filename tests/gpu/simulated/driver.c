@@ -1,0 +1,108 @@
+/* What TensorFlow and XLA ask of libcuda beyond the simulator's book-keeping.
+ * Copies are real, and a launched kernel does nothing. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum { GRANULE = 2 << 20 };
+int cuMemAlloc_v2(uint64_t *, size_t), cuMemFree_v2(uint64_t), cuCtxSynchronize(void);
+int cuMemsetD8_v2(uint64_t, unsigned char, size_t);
+
+int cuDeviceGetAttribute(int *value, int attribute) {
+    enum { GRID_X = 5, GRID_Y, GRID_Z, SHARED_MEMORY, WARP = 10, INTEGRATED = 18, ECC = 32,
+           MAJOR = 75, MINOR, RDMA = 110, POOLS = 115 };
+    switch (attribute) {
+    case GRID_X: *value = INT32_MAX; break;
+    case GRID_Y: case GRID_Z: *value = 65535; break;
+    case SHARED_MEMORY: *value = 48 << 10; break;
+    case WARP: *value = 32; break;
+    case MAJOR: *value = 8; break;
+    case MINOR: *value = 6; break;
+    case INTEGRATED: case ECC: case RDMA: case POOLS: *value = 0; break;
+    default: *value = 1024;
+    }
+    return 0;
+}
+
+int cuDeviceGetPCIBusId(char *out, int size, int device) {
+    snprintf(out, size, "0000:%02x:00.0", device + 1);
+    return 0;
+}
+
+int cuGetErrorName(int error, const char **out) {
+    *out = error == 2 ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_UNKNOWN";
+    return 0;
+}
+
+int cuGetErrorString(int error, const char **out) {
+    *out = error == 2 ? "out of memory" : "unknown error";
+    return 0;
+}
+
+/* The frameworks map what they create into addresses that they reserved, and use only those. */
+int cuMemGetAllocationGranularity(size_t *size) { *size = GRANULE; return 0; }
+int cuMemCreate(uint64_t *handle, size_t size) { return cuMemAlloc_v2(handle, size); }
+int cuMemRelease(uint64_t handle) { return cuMemFree_v2(handle); }
+int cuMemAddressReserve(uintptr_t *out, size_t size) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void *range = mmap(NULL, size + GRANULE, PROT_READ | PROT_WRITE, flags, -1, 0);
+    *out = ((uintptr_t)range + GRANULE) & -(uintptr_t)GRANULE;
+    return 0;
+}
+
+int cuMemHostAlloc(void **out, size_t size) { return posix_memalign(out, 4096, size); }
+int cuMemFreeHost(void *pointer) { free(pointer); return 0; }
+int cuMemsetD8Async(uint64_t to, unsigned char value, size_t size) {
+    return cuMemsetD8_v2(to, value, size);
+}
+
+/* Pages that are equal already are skipped, so gigabytes of zeros cost no RAM. */
+int cuMemcpy(char *to, const char *from, size_t size) {
+    for (size_t at = 0, step; at < size; at += step) {
+        step = size - at < 4096 ? size - at : 4096;
+        if (memcmp(to + at, from + at, step)) memmove(to + at, from + at, step);
+    }
+    return 0;
+}
+#define COPY(name) int name(char *to, const char *from, size_t n) { return cuMemcpy(to, from, n); }
+COPY(cuMemcpyHtoD_v2) COPY(cuMemcpyHtoDAsync_v2) COPY(cuMemcpyDtoHAsync_v2)
+COPY(cuMemcpyDtoDAsync_v2) COPY(cuMemcpyAsync)
+
+int cuStreamIsCapturing(void *stream, int *status) { (void)stream; return *status = 0; }
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks) { *blocks = 2; return 0; }
+
+/* A copy has finished when its call returns, so whatever waits for it can run at once. */
+int cuLaunchHostFunc(void *stream, void (*function)(void *), void *argument) {
+    (void)stream;
+    function(argument);
+    return 0;
+}
+
+int new_handle(uintptr_t *out) {
+    static uintptr_t last = 4096;
+    *out = __sync_add_and_fetch(&last, 16);
+    return 0;
+}
+#define HANDLE(name) int name(uintptr_t *out) { return new_handle(out); }
+HANDLE(cuStreamCreate) HANDLE(cuStreamCreateWithPriority) HANDLE(cuEventCreate)
+HANDLE(cuModuleLoadData) HANDLE(cuModuleLoadDataEx) HANDLE(cuModuleLoadFatBinary)
+HANDLE(cuModuleGetFunction)
+
+static int unsupported(void) { return 801; }
+
+/* A statically linked CUDA runtime, such as CuPy's, starts from these undocumented tables. */
+int cuGetExportTable(void) { return unsupported(); }
+
+int cuGetProcAddress_v2(const char *name, void **out, int version, uint64_t flags, int *status) {
+    (void)version, (void)flags;
+    void *self = dlopen("libcuda.so.1", RTLD_NOW);
+    char second[128];
+    snprintf(second, sizeof second, "%s_v2", name);
+    *out = dlsym(self, second) ?: dlsym(self, name) ?: (void *)unsupported;
+    if (status) *status = 0;
+    return 0;
+}

@@ -1,0 +1,34 @@
+"""A kernel of the real frameworks, for a server on the simulated driver.
+
+`python -m gpu.simulated.kernelspec` builds the libraries, and prints the kernelspec.
+"""
+
+import json
+import os
+from pathlib import Path
+
+from gpu.simulated.libraries import built_for
+from support.kernel import python_with
+
+
+def frameworks_python():
+    return Path(os.environ.get("GPU_GUARD_FRAMEWORKS_PYTHON") or python_with("frameworks"))
+
+
+def environment(library_path):
+    """Puts the libraries before that path, and hides the stand-in frameworks."""
+    (packages,) = frameworks_python().parents[1].glob("lib/python*/site-packages")
+    return {"LD_LIBRARY_PATH": f"{built_for(packages)}:{library_path}", "PYTHONPATH": ""}
+
+
+def kernelspec(python, simulated=True):
+    return {
+        "argv": [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        "env": environment("${LD_LIBRARY_PATH}") if simulated else {},
+        "display_name": "Python 3",
+        "language": "python",
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(kernelspec(frameworks_python())))

@@ -1,0 +1,117 @@
+"""The same ordinary cells, with and without the extension, on each generation of ipykernel."""
+
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from machines.story import install_kernel
+from support.cells import CONTEXT, hold
+from support.kernel import python_with
+from support.server import Server
+
+from jupyter_gpu_guard.simulator import Simulator
+from jupyter_gpu_guard.units import GIB
+
+#: Where the extension gets to look at the kernel, release it, and park it.
+VISIT = object()
+CELLS = [
+    "import asyncio, gc, inspect, os, signal, subprocess, sys, threading, time, warnings",
+    f"saved = os.dup(2); os.dup2(os.open(os.devnull, os.O_WRONLY), 2)\n{hold(1, 1)}\n"
+    "os.dup2(saved, 2)",
+    "print('out'); print('err', file=sys.stderr); warnings.warn('careful'); 6 * 7",
+    "def fail(reason): raise ValueError(reason)\nfail('no')",
+    "this is not Python",
+    "class Noisy:\n    def __repr__(self): print('repr'); return 'noisy'\nnoisy = Noisy()",
+    VISIT,
+    "_, Out, len(In), repr(sys.last_value)",
+    "sorted(name for name in globals() if not name.startswith('_i'))",
+    "await asyncio.sleep(0); model.item()",
+    "[frame.function for frame in inspect.stack()]",
+    "sorted(thread.name for thread in threading.enumerate() if 'Thread-' not in thread.name)",
+    "gc.isenabled(), gc.get_threshold(), sys.getswitchinterval(), sys.gettrace()",
+    "[str(signal.getsignal(number)) for number in (signal.SIGCHLD, signal.SIGALRM)]",
+    "subprocess.run('echo child', shell=True, capture_output=True).stdout",
+    "if not os.fork(): os._exit(3)\nstatuses = []\nwhile True: statuses.append(os.wait()[1])",
+    "statuses",
+    "%who_ls Noisy",
+    "!echo shell",
+    "os.kill(os.getpid(), signal.SIGINT); time.sleep(60)",
+    "log = open('log-%d' % os.getpid(), 'w+'); os.dup2(log.fileno(), 2);",
+    VISIT,
+    "os.write(2, b'logged'); log.seek(0); log.read()",
+]
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    """One with the extension and one without, each on a machine of its own."""
+    pythons = {"5": python_with("ipykernel5"), "6": python_with("ipykernel6"), "7": sys.executable}
+
+    def start(argument):
+        home = tmp_path_factory.mktemp("home")
+        server = Server(home, Simulator(home / "simulator"), argument)
+        for name, python in pythons.items():
+            install_kernel(server, name, [python, "-m", "ipykernel_launcher"])
+        return server
+
+    without = "--ServerApp.jpserver_extensions=jupyter_gpu_guard=False"
+    with start("--GpuGuard.allow_park=True") as guarded, start(without) as plain:
+        assert plain.request("GET", "state").status_code == 404
+        yield guarded, plain
+
+
+def transcript(server, version, visit):
+    notebook = server.notebook(f"{version}.ipynb", kernel_name=version)
+    assert notebook.value("__import__('ipykernel').version_info[0]") == int(version)
+    seen = []
+    for code in CELLS:
+        if code is VISIT:
+            visit()
+            continue
+        content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
+        seen.append(notebook.wait(notebook.send("execute_request", content)))
+    completion = notebook.send("complete_request", {"code": "noi", "cursor_pos": 3})
+    seen.append(notebook.wait(completion))
+    notebook.shut_down()
+    return [
+        (cell.status, cell.execution_count, cell.result, cell.error, *map(unnumbered, streams))
+        for cell in seen
+        for streams in [(cell.stdout, cell.stderr)]
+    ]
+
+
+def unnumbered(text):
+    """A warning names the cell's temporary file, which differs from run to run."""
+    return re.sub(r"\d+|-[0-9a-f]{12}", "#", text)
+
+
+@pytest.mark.parametrize("version", ["5", "6", "7"])
+def test_a_kernel_behaves_as_it_does_without_the_extension(servers, version):
+    guarded, plain = servers
+    label = f"{version}.ipynb"
+
+    def visit_supported():
+        holder = guarded.holder(label, lambda holder: "park" in holder["actions"])
+        assert guarded.get(f"holders/{holder['id']}")["variables"][0]["name"] == "model"
+        guarded.do(holder, "release")
+        assert guarded.do(holder, "park")["freed_bytes"] == GIB + CONTEXT
+        guarded.do(holder, "resume")
+
+    def visit_unsupported():
+        holder = guarded.holder(label, lambda holder: holder["note"], state="idle")
+        missing = "Release, Drop and Park need ipykernel 6 or newer, not 5."
+        assert (holder["bytes"], holder["actions"]) == (2 * GIB + CONTEXT, ["restart", "shutdown"])
+        assert holder["note"].startswith(missing)
+        assert missing in guarded.act(holder, "release").json()["message"]
+        (part,) = guarded.get(f"holders/{holder['id']}")["parts"]
+        assert (part["bytes"], part["reference"]) == (holder["bytes"], "unsearched")
+
+    with ThreadPoolExecutor() as pool:
+        expected = pool.submit(transcript, plain, version, lambda: None)
+        seen = transcript(
+            guarded, version, visit_unsupported if version == "5" else visit_supported
+        )
+
+    assert seen == expected.result()
+    assert [cell[0] for cell in seen].count("error") == 4
