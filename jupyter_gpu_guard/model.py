@@ -118,8 +118,10 @@ class FrameworkMemory:
     preallocated: bool = False
     by_gpu: tuple[GpuMemory, ...] = ()
 
-    def on(self, gpu: str) -> GpuMemory:
-        return next((one for one in self.by_gpu if one.gpu == gpu), GpuMemory(gpu, 0, 0, 0))
+    def releasable_on(self, gpu: str) -> int | None:
+        if not self.by_gpu:
+            return self.releasable_bytes
+        return next((one.releasable_bytes for one in self.by_gpu if one.gpu == gpu), 0)
 
 
 @dataclass(frozen=True)

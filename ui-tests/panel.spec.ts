@@ -69,7 +69,7 @@ test('whatever loses work asks first, and all of it works by keyboard', async ({
     await page.keyboard.press('Tab');
     await expect(toggle).toBeFocused();
     await page.keyboard.press('Enter');
-    await expect(row).toContainText(/Live\s*3 GiB/);
+    await expect(row).toContainText(/Variables\s*3 GiB\s*Cache\s*1 GiB\s*CUDA context\s*300 MiB/);
     await expect(row).toContainText('also in trainer');
     await machine.call('run_processes', 1, 5 * GIB, 0);
     await expect(lab.panel.locator('[data-holder]').first()).toContainText('sleep');

@@ -120,19 +120,3 @@ torch.cuda.empty_cache()`
   await expect(lab.toast('b.ipynb has started')).toBeVisible();
   await expect(queued).toBeHidden();
 });
-
-test('TensorFlow is restarted to grow on demand, since Release cannot help', async ({ lab }) => {
-  const a = await lab.notebook('a.ipynb', ['import tensorflow as tf\nx = tf.zeros([2**30])']);
-  await a.run(0);
-  await lab.showPanel();
-  const row = lab.row('a.ipynb');
-  await expect(row).toContainText(/idle.*TensorFlow/);
-  await expect(button(row, /^Release/)).toBeHidden();
-
-  await lab.choose('a.ipynb', 'Restart to Grow on Demand…');
-  await button(lab.dialog, 'Restart').click();
-  await expect(row).toBeHidden();
-  await lab.ready('a.ipynb');
-  await a.run(0);
-  await expect(row).toContainText(/1.3 GiB.*grows on demand/);
-});

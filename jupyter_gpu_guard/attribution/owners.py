@@ -197,7 +197,9 @@ def _heads_by_mark(processes: Iterable[Process]) -> dict[str, Process]:
     heads: dict[str, Process] = {}
     for process in processes:
         mark, parent = process.environment.get(LAUNCH_VARIABLE), process.parent
-        if mark and parent and parent.alive and parent.pid == server_of(mark):
+        # A server that is a container's first process adopts the relays too.
+        is_relay = process.program.role == "relay"
+        if mark and parent and parent.alive and parent.pid == server_of(mark) and not is_relay:
             heads.setdefault(mark, process)
     return heads
 

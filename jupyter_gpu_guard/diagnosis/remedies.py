@@ -75,14 +75,14 @@ def _against(rival: Holder, gpu: Gpu, worthwhile: int) -> Iterator[Remedy]:
     if rival.state != "idle":
         return
     # Another program's kernel cannot say what it would give back, and trying costs nothing.
-    releasable = rival.memory.on(gpu.uuid).releasable_bytes if rival.memory else None
+    releasable = rival.memory.releasable_on(gpu.uuid) if rival.memory else None
     enough = rival.kind == "process" or (releasable and releasable >= worthwhile)
     # A released kernel keeps its context, which is all it takes to block an exclusive GPU.
     if "release" in rival.actions and enough and not gpu.exclusive:
         yield Remedy("release", f"Release {rival.label}", rival.id)
     if "park" in rival.actions:
         yield Remedy("park", f"Park {rival.label}", rival.id)
-    if rival.kernel:
+    if rival.kind == "kernel":
         yield from end_children(rival, gpu, worthwhile)
     elif "end" in rival.actions:
         yield Remedy("end", f"End {rival.label}", rival.id)

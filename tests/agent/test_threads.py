@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from support.cells import GUI_LOOP
 
 from jupyter_gpu_guard.agent.protocol import ANSWER, EVENT
 
@@ -90,15 +91,7 @@ def test_a_look_leaves_the_interpreters_settings_as_they_were(torch_kernel):
 
 
 def test_under_a_guis_loop_the_agent_asks_to_be_woken(kernel):
-    # Like Qt's and Tk's, this loop returns only for a message on the shell channel.
-    kernel.run("""
-from ipykernel import eventloops
-def loop(kernel):
-    stream = getattr(eventloops, "get_shell_stream", lambda kernel: kernel.shell_stream)(kernel)
-    print("in the loop", flush=True)
-    while not stream.socket.poll(10): pass
-    stream.flush(limit=1)
-get_ipython().kernel.eventloop = loop""")
+    kernel.run(GUI_LOOP)
     cell = kernel.wait_for("stream")["parent_header"]["msg_id"]
     request = kernel.request("close_gate")
 

@@ -2,7 +2,7 @@ import signal
 
 import psutil
 import pytest
-from support.cells import CONTEXT, hold, take
+from support.cells import CONTEXT, hold, holding_script, take
 from support.parking import store_proof
 
 from jupyter_gpu_guard.units import GIB
@@ -65,6 +65,34 @@ def test_a_kernel_is_parked_and_resumed_with_room_and_after_its_server_dies(
         assert simulator.process_state(kernel.pid) == "running"
     finally:
         kernel.kill()
+
+
+def test_memory_that_no_variable_holds_is_listed_with_the_way_to_free_it(cli, server, simulator):
+    notebook = server.notebook("finetune.ipynb")
+    notebook.run(
+        f"def train():\n {take('model', 2)}\n raise KeyboardInterrupt\ntrain()", fails=True
+    )
+    job = holding_script(cli.directory, 7)
+    notebook.run(f"import subprocess; worker = subprocess.Popen({job!r})")
+    holder = server.holder("finetune.ipynb", state="idle", bytes=9 * GIB + 2 * CONTEXT)
+
+    for listing in (cli("release", "finetune").stdout, cli("drop", "finetune").stdout):
+        assert (
+            "2 GiB  Out and the last traceback: jupyter gpu-guard drop finetune.ipynb --history"
+            in listing
+        )
+        assert "7.3 GiB  Child processes: jupyter gpu-guard end finetune.ipynb" in listing
+
+    kernel, child = notebook.value("(__import__('os').getpid(), worker.pid)")
+    assert "kernel itself" in cli("end", str(kernel), "-y", "--force", status=1).stderr
+    ended = cli("end", str(child), "--force", answer="y\n")
+    assert f"job.py (PID {child}) in finetune.ipynb?" in ended.stderr
+    assert "freed 7.3 GiB" in ended.stdout
+
+    notebook.run(f"def train():\n {take('model', 2)}\n {take('more', 99)}\ntrain()", fails=True)
+    server.holder(id=holder["id"], state="idle")
+    cli("release", "--all-idle")
+    assert simulator.used_bytes() == 2 * GIB + CONTEXT
 
 
 def test_a_process_is_ended_with_no_server(cli):

@@ -96,6 +96,7 @@ def test_idle_kernels_are_released_and_then_parked_only_when_asked(cli, start_se
     server = start_server(simulator, "--GpuGuard.allow_park=True")
     notebook = server.notebook("finetune.ipynb")
     notebook.run(hold(3, cache=6))
+    notebook.run("raise RuntimeError('CUDA out of memory')", fails=True)
     server.holder("finetune.ipynb", where=lambda holder: "park" in holder["actions"])
 
     refusal = cli("run", "--need", "7G", "true", status=125).stderr
@@ -110,4 +111,4 @@ def test_idle_kernels_are_released_and_then_parked_only_when_asked(cli, start_se
     assert simulator.step_calls("restore") == simulator.step_calls("checkpoint")
     simulator.vacate()
     cli("run", "--need", "10G", "--park", *python(take("x", 10)))
-    assert notebook.value("model.item()") == 1
+    assert notebook.value("(model.item(), hasattr(__import__('sys'), 'last_value'))") == (1, True)

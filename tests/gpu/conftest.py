@@ -14,6 +14,7 @@ import pytest
 from gpu import nvidia_smi
 from gpu.cells import FRAMEWORKS, PYTORCH
 from gpu.simulated.kernelspec import frameworks_python, kernelspec
+from support.parking import store_proof
 from support.server import Server
 from support.waiting import eventually
 
@@ -52,6 +53,8 @@ def server(driver, tmp_path_factory):
     directory = home / "kernels" / "python3"
     directory.mkdir(parents=True)
     (directory / "kernel.json").write_text(json.dumps(kernelspec(kernel_python(), bool(driver))))
+    if driver:
+        store_proof(home)
     with Server(
         home, driver, "--GpuGuard.allow_park=True", env={"JUPYTER_PATH": str(home)}
     ) as server:

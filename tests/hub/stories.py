@@ -22,8 +22,9 @@ def silent_training(gib):
 
 
 def fill_cache(notebook):
-    """Leave 9 GiB that release can free."""
-    notebook.run(f"{allocation(9)}; del x")
+    """Leave 9 GiB that release can free, and an error that it could let go of."""
+    failure = "import sys; sys.last_value = RuntimeError('CUDA out of memory')"
+    notebook.run(f"{allocation(9)}; del x\n{failure}")
 
 
 def askable(server, used_after=_EPOCH):

@@ -73,7 +73,9 @@ def test_a_user_reaches_neither_anothers_holder_nor_their_server(hub, owner, ask
     assert hub.nodes["node-1"].used_bytes() == HELD
 
 
-def test_the_asker_asks_the_owner_releases_and_the_askers_cell_runs(hub, owner, asker, held):
+def test_the_asker_asks_the_owner_releases_and_the_askers_cell_runs(
+    hub, owner, asker, notebook, held
+):
     waiting = asker.notebook("next.ipynb")
     waiting.run(stories.allocation(5), fails=True)
 
@@ -89,6 +91,7 @@ def test_the_asker_asks_the_owner_releases_and_the_askers_cell_runs(hub, owner, 
     assert stories.answer(owner, request, "release").status_code == 404
     waiting.run(stories.allocation(5))
     assert SECRET not in stories.everything_shown_by(asker)
+    assert notebook.value("hasattr(sys, 'last_value')")
     waiting.shut_down()
 
 

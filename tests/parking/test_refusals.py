@@ -105,19 +105,19 @@ def test_a_damaged_proof_is_made_again(start_server, simulator, tmp_path, proofs
     assert '"works"' in path.read_text()
 
 
-def test_a_process_group_is_refused_before_anything_is_locked(server):
+def test_a_hazard_in_the_kernel_is_refused_before_anything_is_locked(server):
     locks = server.simulator.step_calls("lock")
-    group = "import torch.distributed; torch.distributed.init_process_group('nccl')"
-    notebook, holder = parkable(server, "A.ipynb", 1, then=group)
+    managed = "import cupy; cupy.cuda.set_allocator(cupy.cuda.malloc_managed)"
+    notebook, holder = parkable(server, "A.ipynb", 1, then=managed)
     refusal = server.act(holder, "park").json()
-    assert (refusal["reason"], "process group" in refusal["message"]) == ("unsafe", True)
+    assert (refusal["reason"], "managed memory" in refusal["message"]) == ("unsafe", True)
     assert server.simulator.step_calls("lock") == locks
     assert notebook.run("model[0:1].item()").result == "7"
 
 
 def test_more_than_the_host_s_ram_is_refused_and_the_kernel_goes_on(start_server, tmp_path):
-    simulator = Simulator(tmp_path / "huge", gpu_bytes=[100_000 * GIB])
+    simulator = Simulator(tmp_path / "huge", gpu_bytes=[10_000 * GIB])
     server = start_server(simulator, "--GpuGuard.allow_park=True")
-    notebook, holder = parkable(server, "A.ipynb", 90_000)
+    notebook, holder = parkable(server, "A.ipynb", 9_000)
     assert server.act(holder, "park").json()["reason"] == "no_host_memory"
     assert notebook.run("model[0:1].item()").result == "7"

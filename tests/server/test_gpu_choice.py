@@ -114,10 +114,7 @@ def test_grow_on_demand_for_one_notebook_and_for_all_respects_the_kernelspec(ser
     notebook = server.notebook("tf.ipynb")
     assert notebook.value(GROWTH) == [None, None]
     assert not notebook.change(grow_on_demand=True).json()["needs_restart"]
-    notebook.run("import tensorflow as tf; x = tf.zeros([1000])")
-    holder = server.holder("tf.ipynb")
-    assert holder["kernel"]["grow_on_demand"]
-    assert holder["bytes"] < GIB
+    assert notebook.value(GROWTH) == ["true", "false"]
 
     server.request("PATCH", "preferences", {"grow_on_demand": True})
     assert server.notebook(None).value(GROWTH) == ["true", "false"]

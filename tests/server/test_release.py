@@ -1,7 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.cells import CONTEXT, hold, take
+from support.cells import CONTEXT, GUI_LOOP, hold, take
 
 from jupyter_gpu_guard.units import GIB
 
@@ -54,16 +54,32 @@ def test_release_and_drop_are_refused_while_a_cell_runs(server):
     assert server.simulator.used_bytes(0) == 2 * GIB + CONTEXT
 
 
-def test_a_row_says_why_release_cannot_help_tensorflow(server):
-    server.notebook("tf.ipynb").run("import tensorflow as tf; x = tf.zeros([1000])")
-    holder = server.holder("tf.ipynb", where=lambda h: h["note"])
+def test_while_cuda_hangs_a_release_is_refused_and_a_forced_restart_cuts_in(server):
+    notebook = server.notebook("A.ipynb")
+    notebook.run(hold(1, cache=1))
+    holder = server.holder("A.ipynb", state="idle", where=lambda h: "release" in h["actions"])
+    with server.simulator.hanging_cuda():
+        assert server.act(holder, "release").json()["reason"] == "cuda_hung"
+        assert notebook.value("1 + 1") == 2
 
-    assert "TensorFlow keeps its memory" in holder["note"]
-    assert holder["memory"]["preallocated"]
-    assert holder["memory"]["releasable_bytes"] == 0
-    outcome = server.do(holder, "release")
-    assert outcome["freed_bytes"] == 0
-    assert holder["note"] in outcome["message"]
+    # This time it hangs in the middle of the release.
+    notebook.run("import time; torch.cuda.empty_cache = lambda: time.sleep(600)")
+    with ThreadPoolExecutor() as pool:
+        release = pool.submit(server.act, holder, "release")
+        server.holder("A.ipynb", progress="Releasing", actions=["restart", "shutdown"])
+        assert notebook.value("1 + 1") == 2
+        assert server.act(holder, "restart").json()["reason"] == "in_progress"
+
+        assert server.do(holder, "restart", force=True)["freed_bytes"] == 2 * GIB + CONTEXT
+        assert release.result().json()["reason"] == "cut_off"
+
+
+def test_a_kernel_in_a_guis_loop_is_released(server):
+    notebook = server.notebook("A.ipynb")
+    notebook.run(f"{hold(1, cache=1)}\n{GUI_LOOP}")
+    holder = server.holder("A.ipynb", where=lambda h: "release" in h["actions"])
+    assert server.get(f"holders/{holder['id']}")["variables"][0]["name"] == "model"
+    assert server.do(holder, "release")["freed_bytes"] == GIB
 
 
 def test_drop_deletes_only_what_was_named_and_says_who_else_holds_it(server):

@@ -6,6 +6,16 @@ from jupyter_gpu_guard.units import GIB, MIB
 
 CONTEXT = 300 * MIB
 
+#: Like Qt's and Tk's, this loop returns only for a message on the shell channel.
+GUI_LOOP = """
+from ipykernel import eventloops
+def loop(kernel):
+    stream = getattr(eventloops, "get_shell_stream", lambda kernel: kernel.shell_stream)(kernel)
+    print("in the loop", flush=True)
+    while not stream.socket.poll(10): pass
+    stream.flush(limit=1)
+get_ipython().kernel.eventloop = loop"""
+
 
 def take(name, gib, device="cuda"):
     size = int(gib * GIB)

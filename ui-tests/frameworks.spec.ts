@@ -1,0 +1,84 @@
+/** The main job, on the real PyTorch and TensorFlow. */
+
+import { execFileSync } from 'node:child_process';
+import path from 'node:path';
+
+import { expect, test } from './support/fixtures';
+import { allocate, button, hold } from './support/lab';
+
+const kernelspec = execFileSync('python', ['-m', 'gpu.simulated.kernelspec'], {
+  cwd: path.join(__dirname, '../tests'),
+  encoding: 'utf8'
+});
+
+test.use({
+  kernelspecs: { python3: JSON.parse(kernelspec) as object },
+  // Otherwise the environment's own `python3` comes first.
+  environment: { JUPYTER_PREFER_ENV_PATH: '0' }
+});
+
+test("Release gives PyTorch's cache to the next notebook", async ({ lab }) => {
+  const graph = 'loss = torch.empty(2**28, device="cuda", requires_grad=True).exp().sum()';
+  const forgotten = await lab.notebook('forgotten.ipynb', [
+    `import torch\n${graph}\n${hold(1, 7)}\nmodel[:3] = torch.tensor([7, 8, 9])`,
+    'print(torch.__version__[:2], model[:3].tolist())'
+  ]);
+  await forgotten.run(0);
+  const next = await lab.notebook('next.ipynb', [
+    `import torch\n${allocate('batch', 5)}\nprint("it fits")`
+  ]);
+  await next.run(0);
+  await expect(next.output(0)).toContainText('OutOfMemoryError: CUDA out of memory');
+  await expect(next.finding(0)).toContainText('forgotten.ipynb holds 10.3 of 11 GiB');
+
+  await lab.showPanel();
+  const row = lab.row('forgotten.ipynb');
+  await button(row, 'Details of forgotten.ipynb').click();
+  await expect(row.getByRole('list', { name: 'Memory by kind' }).getByRole('listitem')).toHaveText([
+    /^Variables\s*1 GiB$/,
+    /^Autograd graphs\s*2 GiB$/,
+    /^Cache\s*7 GiB$/,
+    /^Cache that cannot be released\s*2 MiB$/,
+    /^CUDA context\s*300 MiB$/
+  ]);
+  await expect(row).toContainText(/loss\s*2 GiB\s*Tensor · 2 GiB is its graph/);
+
+  await button(next.finding(0), 'Release forgotten.ipynb and run again').click();
+  await expect(next.output(0)).toHaveText('it fits');
+  await forgotten.run(1);
+  await expect(forgotten.output(1)).toHaveText('2. [7, 8, 9]');
+});
+
+test("Park gives TensorFlow's pool to the next notebook", async ({ lab }) => {
+  const forgotten = await lab.notebook('forgotten.ipynb', [
+    'import tensorflow as tf\nweights = tf.identity([7.0, 8.0, 9.0])'
+  ]);
+  await lab.command('gpu-guard:allow-park');
+  await button(lab.dialog, 'Turn On Parking').click();
+  await forgotten.run(0);
+  const next = await lab.notebook('next.ipynb', [
+    'import tensorflow as tf\nbatch = tf.zeros([2**30])\nprint("it fits")'
+  ]);
+  await next.start(0);
+
+  await lab.showPanel();
+  const row = lab.row('forgotten.ipynb');
+  await expect(row).toContainText(/idle.*TensorFlow keeps its memory/);
+  await expect(button(row, /^Release/)).toBeHidden();
+
+  await expect(next.output(0)).toContainText('ResourceExhaustedError', { timeout: 90_000 });
+  await expect(next.finding(0)).toContainText('forgotten.ipynb holds 9.5 of 11 GiB');
+  await button(next.finding(0), 'Park forgotten.ipynb and run again').click();
+  await expect(next.output(0)).toContainText('it fits');
+  await expect(row).toContainText('parked');
+
+  await test.step('it is restarted to grow on demand', async () => {
+    await expect(lab.row('next.ipynb')).toContainText('idle');
+    await lab.choose('next.ipynb', 'Restart to Grow on Demand…');
+    await button(lab.dialog, 'Restart').click();
+    await expect(lab.row('next.ipynb')).toBeHidden();
+    await lab.ready('next.ipynb');
+    await next.run(0);
+    await expect(lab.row('next.ipynb')).toContainText(/4.3 GiB.*grows on demand/);
+  });
+});
