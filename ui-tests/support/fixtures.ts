@@ -125,11 +125,11 @@ export const test = galata.extend<IOptions & IFixtures, { shared: { site?: ISite
     if (testInfo.status !== 'passed') {
       writeFileSync(testInfo.outputPath('server.log'), site.server.log);
     }
-    if (shares) {
+    if (!shares) {
+      await close(site);
+    } else if (testInfo.status === testInfo.expectedStatus) {
       await site.machine.call('reset');
       await site.server.reset();
-    } else {
-      await close(site);
     }
   },
 
