@@ -8,13 +8,12 @@ from pathlib import Path
 import psutil
 import pytest
 from machines.story import holding_notebook, install_kernel, release, sizes, state_with
+from support.kernel import python_with
 from support.server import Server
 from support.waiting import eventually
 
 from jupyter_gpu_guard.simulator import CONTEXT_BYTES
 from jupyter_gpu_guard.units import GIB
-
-OLD_PYTHON = Path(os.environ.get("GPU_GUARD_OLD_PYTHON", Path(sys.prefix, "old-python/bin/python")))
 
 
 @pytest.fixture
@@ -61,11 +60,11 @@ def test_a_kernel_in_another_language_is_listed_and_restartable(server):
     assert server.do(holder, "restart", force=True)["freed_bytes"] == GIB + CONTEXT_BYTES
 
 
-@pytest.mark.skipif(
-    not OLD_PYTHON.exists(), reason=f"{OLD_PYTHON} (3.8, with ipykernel) is missing"
-)
 def test_release_works_on_python_3_8_without_this_package(server):
-    install_kernel(server, "old", [OLD_PYTHON, "-m", "ipykernel_launcher"])
+    python = python_with("ipykernel6")
+    if not subprocess.check_output([python, "-V"], text=True).startswith("Python 3.8"):
+        pytest.skip("scripts/test found no Python 3.8")
+    install_kernel(server, "old", [python, "-m", "ipykernel_launcher"])
     notebook = holding_notebook(server, kernel_name="old")
     notebook.run("import importlib.util, sys")
     assert notebook.value("sys.version_info[:2]") == (3, 8)
