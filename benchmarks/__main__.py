@@ -7,7 +7,7 @@ import click
 
 import jupyter_gpu_guard
 
-from . import drivers, hub, leaks, overhead, promptness, refresh
+from . import drivers, hub, leaks, look, overhead, promptness, refresh
 
 MEASURES = {
     "refresh": refresh.measure,
@@ -16,6 +16,7 @@ MEASURES = {
     "rest": drivers.measure_rest,
     "overhead": overhead.measure_time,
     "memory": overhead.measure_memory,
+    "look": look.measure,
     "leaks": leaks.measure,
     "promptness": promptness.measure,
     "hub": hub.measure,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from statistics import median
 
 import psutil
+from support.kernel import relays
 from support.notebook import Cell, Notebook
 
 from jupyter_gpu_guard.units import MIB
@@ -79,7 +80,7 @@ def measure_memory() -> Iterator[Row]:
                 server.holder("a.ipynb", lambda holder: holder["memory"])
             kernel = psutil.Process(notebook.value("os.getpid()"))
             servers[guarded] = _resident(with_driver_process(server))
-            kernels[guarded] = _resident([kernel, *kernel.children()])
+            kernels[guarded] = _resident([kernel, *relays(kernel)])
     extra = servers[True] - servers[False]
     measure = "Extra resident memory, server and driver process"
     yield Row(measure, f"**{extra:.0f} MiB**", "40 MiB", extra <= 40)

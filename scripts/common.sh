@@ -42,14 +42,18 @@ build_page() {
   fi
 }
 
-# set_up GROUP: the extension, built from this checkout, with a dependency group of pyproject.toml.
-set_up() {
-  provide cc gcc libc6-dev # The simulated driver is compiled on first use.
+make_venv() {
   if [[ ! -x .venv/bin/pip ]]; then
     python3 -c 'import ensurepip' 2>/dev/null || apt_get install -y python3-venv >/dev/null
     python3 -m venv .venv
     pip install --quiet --upgrade 'pip>=25.1'
   fi
+}
+
+# set_up GROUP: the extension, built from this checkout, with a dependency group of pyproject.toml.
+set_up() {
+  provide cc gcc libc6-dev # The simulated driver is compiled on first use.
+  make_venv
   once "$1" pyproject.toml pip install --quiet --group "$1"
   once npm package-lock.json npm ci --no-audit --no-fund --loglevel=error
   build_page

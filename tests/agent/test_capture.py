@@ -6,6 +6,7 @@ import sys
 
 import psutil
 import pytest
+from support.kernel import relays
 from support.waiting import eventually
 
 from jupyter_gpu_guard.agent import relay
@@ -19,13 +20,6 @@ def train():
     libc.write(2, b"{FATAL}\\n", {len(FATAL) + 1}); libc.abort()
 train()
 """
-
-
-def relays(kernel):
-    """A relay is nobody's child, and is known by the kernel that it serves."""
-    arguments = ["gpu-guard-relay", str(kernel.pid)]
-    processes = psutil.process_iter(["cmdline"])
-    return [one for one in processes if (one.info["cmdline"] or [])[4:6] == arguments]
 
 
 def has_exited(process):

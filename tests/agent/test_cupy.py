@@ -16,7 +16,8 @@ def test_it_imports_and_has_what_the_agent_calls_but_cannot_allocate(gpus, tmp_p
 import cupy, inspect, sys
 for pool in (cupy.cuda.MemoryPool, cupy.cuda.MemoryAsyncPool):
     pool.total_bytes, pool.used_bytes, pool.free_bytes, pool.free_all_blocks
-cupy.cuda.Device.use, cupy.cuda.BaseMemory.device_id, sys.modules["cupy.fft._cache"].clear_plan_cache
+cupy.cuda.Device.use, cupy.cuda.BaseMemory.device_id
+sys.modules["cupy.fft._cache"].clear_plan_cache
 assert inspect.isdatadescriptor(cupy.ndarray.data)
 adapter, = sys.modules["_gpu_guard_agent.frameworks"].loaded_frameworks()
 assert not list(adapter.park_hazards([]))

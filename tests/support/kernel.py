@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
@@ -21,6 +22,13 @@ def python_with(environment):
     python = Path(sys.prefix, "environments", environment, "bin", "python")
     assert python.exists(), f"{python} is missing. scripts/test installs it."
     return python
+
+
+def relays(kernel):
+    """A relay is nobody's child, and is known by the kernel that it serves."""
+    arguments = ["gpu-guard-relay", str(kernel.pid)]
+    processes = psutil.process_iter(["cmdline"])
+    return [one for one in processes if (one.info["cmdline"] or [])[4:6] == arguments]
 
 
 class Kernel:

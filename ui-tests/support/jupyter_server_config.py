@@ -9,6 +9,7 @@ configure_jupyter_server(c)
 c.IdentityProvider.token = os.environ["JUPYTER_TOKEN"]
 c.ServerApp.disable_check_xsrf = False
 
+load_subconfig(os.environ["JUPYTER_CONFIG_PATH"] + "/jupyter_server_config.py")  # noqa: F821
 c.ServerApp.ip = "127.0.0.1"
 c.ServerApp.allow_root = True
 c.LanguageServerManager.autodetect = False

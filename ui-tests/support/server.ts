@@ -74,6 +74,7 @@ export class Server {
           ...this._environment,
           IPYTHONDIR: this._folder('ipython'),
           JUPYTER_CONFIG_DIR: this._folder('config'),
+          JUPYTER_CONFIG_PATH: path.join(__dirname, '../../tests/support/config'),
           JUPYTER_DATA_DIR: this._folder('data'),
           JUPYTER_RUNTIME_DIR: this._folder('runtime'),
           JUPYTER_TOKEN: this.token,
