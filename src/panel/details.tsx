@@ -83,8 +83,13 @@ export function Details({ holder, gpu, acting }: IDetailsProps): JSX.Element {
     <div className="jp-GpuGuard-details">
       {parts.length > 0 && (
         <ul aria-label={trans.__('Memory by kind')}>
-          {parts.map(({ kind, bytes, detail }) => (
-            <Item key={`${kind} ${detail}`} name={names[kind]} bytes={bytes} hint={detail} />
+          {parts.map(({ kind, bytes, detail, reference }) => (
+            <Item
+              key={`${kind} ${detail}`}
+              name={reference === 'unsearched' ? trans.__('Not looked into') : names[kind]}
+              bytes={bytes}
+              hint={detail && holder.note?.includes(detail) ? null : detail}
+            />
           ))}
         </ul>
       )}
