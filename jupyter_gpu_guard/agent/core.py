@@ -6,6 +6,7 @@ import itertools
 import os
 from concurrent.futures import Future
 from typing import Any, Callable, Protocol
+from weakref import WeakValueDictionary
 
 from .gate import Gate
 from .imports import ImportWatcher
@@ -40,7 +41,8 @@ class Agent:
         self.imports = ImportWatcher(self._on_import)
         self._host = host
         self._operations = Operations(host, self.main, self.gate)
-        self._questions: dict[int, Future[Content]] = {}
+        # A question that nobody waits for is forgotten.
+        self._questions: WeakValueDictionary[int, Future[Content]] = WeakValueDictionary()
         self._numbers = itertools.count(1)
 
     def tell(self, event: str, **details: object) -> None:

@@ -6,7 +6,7 @@ import gc
 import sys
 from collections import deque
 from itertools import chain, islice
-from types import ModuleType
+from types import GetSetDescriptorType, ModuleType
 from typing import Any, Mapping
 
 _CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, deque)
@@ -39,9 +39,21 @@ def referents(value: Any, start: int, stop: int) -> list[object]:
     if base is None or base.__len__(value) <= _SMALL:
         return gc.get_referents(value)[start:stop]
     if base is list or base is tuple:
-        return list(base.__getitem__(value, slice(start, stop)))
-    items = base.__iter__(value)
-    return list(islice(chain(dict.values(value), items) if base is dict else items, start, stop))
+        found = list(base.__getitem__(value, slice(start, stop)))
+    else:
+        items = base.__iter__(value)
+        found = list(
+            islice(chain(dict.values(value), items) if base is dict else items, start, stop)
+        )
+    # A subclass's own attributes come last.
+    return found if len(found) == stop - start else [*found, _own_attributes(value)]
+
+
+def _own_attributes(value: object) -> object:
+    for base in vars(type)["__mro__"].__get__(type(value)):
+        if type(slot := attributes_of(base).get("__dict__")) is GetSetDescriptorType:
+            return slot.__get__(value)
+    return None
 
 
 def _container_type(value: object) -> Any:

@@ -51,6 +51,20 @@ def active_devices() -> dict[int, str | None]:
     return devices
 
 
+def synchronize() -> None:
+    """Wait for all that is queued on the GPUs that this process uses."""
+    if (library := _library()) is None:
+        return
+    for ordinal in active_devices():
+        device, context = ctypes.c_int(), ctypes.c_void_p()
+        library.cuDeviceGet(ctypes.byref(device), ordinal)
+        if not library.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
+            library.cuCtxSetCurrent(context)
+            library.cuCtxSynchronize()
+            library.cuCtxSetCurrent(None)
+            library.cuDevicePrimaryCtxRelease_v2(device)
+
+
 def _uuid(library: ctypes.CDLL, device: ctypes.c_int) -> str | None:
     raw = ctypes.create_string_buffer(16)
     # Drivers older than CUDA 11.4 lack the call.

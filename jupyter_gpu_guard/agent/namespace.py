@@ -7,15 +7,17 @@ import sys
 import time
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 from . import history
 from .look.look import Look, user_variables
 from .look.tally import Tally
 from .protocol import Content, RefusedError
 
+Result = TypeVar("Result")
+
 _SLICE_SECONDS = 0.003
-_UNINTERRUPTED_SECONDS = 0.04
+_UNINTERRUPTED_SECONDS = 0.02
 #: Python 3.12 starts with a few hundred objects frozen.
 _FROZEN_AT_START = 1000
 #: Counting frozen objects cannot be done in slices. In a heap of this many blocks it is brief.
@@ -33,9 +35,21 @@ class Namespace:
         if sys.getallocatedblocks() < _SMALL_HEAP_BLOCKS:
             self._on_main_thread(self._note_frozen)
         look = Look(self._shell, gpu_is_quiet=gpu_is_quiet, frozen=self.frozen)
-        while not self._on_main_thread(partial(_take_slice, look)):
+        take_slice = self.unless_used(partial(_take_slice, look))
+        while not self._on_main_thread(take_slice):
             pass
         return look.tally
+
+    def unless_used(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """The same work, refused if a cell has run between now and then."""
+        count = self._shell.execution_count
+
+        def checked() -> Result:
+            if self._shell.execution_count != count:
+                raise RefusedError("busy", "The kernel has run a cell meanwhile.")
+            return work()
+
+        return checked
 
     def pinned_by_error(self) -> list[Content]:
         if not self._on_main_thread(partial(history.has_out_of_memory_traceback, self._shell)):
@@ -45,10 +59,13 @@ class Namespace:
     def forget_out_of_memory_traceback(self) -> bool:
         return history.forget_out_of_memory_traceback(self._shell)
 
-    def drop(self, names: Sequence[str], with_history: bool) -> None:
-        """Delete all of the names or none."""
+    def require(self, names: Sequence[str]) -> None:
         if unknown := sorted(set(names) - set(user_variables(self._shell))):
             raise RefusedError("unknown_name", f"The kernel has no variable {', '.join(unknown)}.")
+
+    def drop(self, names: Sequence[str], with_history: bool) -> None:
+        """Delete all of the names or none."""
+        self.require(names)
         for name in set(names):
             self._shell.user_ns.pop(name, None)
         if with_history:
@@ -75,14 +92,19 @@ def _take_slice(look: Look) -> bool:
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """No other thread runs while we hold an object, so none can miss its memory or see this."""
-    collects, interval = gc.isenabled(), sys.getswitchinterval()
+    """No other thread runs while we hold an object, so that none can miss its memory."""
+    interval = sys.getswitchinterval()
     sys.setswitchinterval(max(interval, _UNINTERRUPTED_SECONDS))
+    raised = sys.getswitchinterval()
+    # A thread that already waits for the interpreter would still cut in after the old interval.
+    time.sleep(1e-6)
+    collects = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if collects:
             gc.enable()
-        # Python truncates to microseconds, so the figure that it gave could come back smaller.
-        sys.setswitchinterval(interval + 5e-7)
+        if sys.getswitchinterval() == raised:
+            # Python truncates to microseconds, so the figure that it gave could come back smaller.
+            sys.setswitchinterval(interval + 5e-7)

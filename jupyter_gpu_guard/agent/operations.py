@@ -20,13 +20,15 @@ from .threads import CudaCalls, MainThread
 if TYPE_CHECKING:
     from .capture import Capture
     from .core import Host
+    from .look.tally import Tally
     from .namespace import Namespace
 
 Result = TypeVar("Result")
 
-_OPERATIONS = frozenset(
-    "status inspect pinned_by_error release drop set_environment environment park_hazards"  # noqa: SIM905
-    " close_gate open_gate gate capture_stderr".split()
+_OPERATIONS = (
+    *("status", "environment", "set_environment", "capture_stderr"),
+    *("inspect", "pinned_by_error", "preview_drop", "release", "drop"),
+    *("park_hazards", "close_gate", "open_gate", "gate"),
 )
 # Only these leave the kernel: the rest of an environment holds secrets.
 _SHARED_PREFIXES = ("CUDA", "CUDNN", "JAX_", "NVIDIA_", "PYTORCH_", "TF_", "XLA_")
@@ -76,12 +78,31 @@ class Operations:
         }
 
     def inspect(self, gpu_is_quiet: bool = False) -> Content:
-        report = self._users_names().look(gpu_is_quiet=gpu_is_quiet).report()
+        report = self._look(gpu_is_quiet).report()
         return {**report, **self._cuda.call(memory.summary)}
 
     def pinned_by_error(self) -> Content:
         """What only the traceback of an out-of-memory error keeps alive."""
         return {"parts": self._users_names().pinned_by_error()}
+
+    def preview_drop(self, names: Sequence[str], history: bool, gpu_is_quiet: bool) -> Content:
+        namespace = self._users_names()
+        self._between_cells(partial(namespace.require, names))
+        tally = self._look(gpu_is_quiet)
+        figures = self._cuda.call(memory.summary)
+        cache = sum(device["cache_bytes"] or 0 for device in figures["devices"])
+        # What is dropped stays in the pool of a framework that has no cache to empty.
+        keeps = figures["keeps_memory"] and all(
+            d["cache_bytes"] is None for d in figures["devices"]
+        )
+
+        def preview(names: Sequence[str], history: bool) -> Content:
+            found = tally.preview_drop(names, history)
+            freed = 0 if keeps else found["freed_bytes"] + cache
+            return {**found, "freed_bytes": freed, "keeps_memory": bool(keeps)}
+
+        wider = tally.with_sharers(names, history)
+        return {**preview(names, history), "wider": wider and preview(*wider)}
 
     def release(self, caches_only: bool = False, gpus: Sequence[str] | None = None) -> Content:
         forget = bool if caches_only else self._users_names().forget_out_of_memory_traceback
@@ -92,8 +113,9 @@ class Operations:
         self, names: Sequence[str] = (), history: bool = False, gpu_is_quiet: bool = False
     ) -> Content:
         namespace = self._users_names()
-        holders = namespace.look(gpu_is_quiet=gpu_is_quiet).others_holding(names, history)
-        self._free(partial(namespace.drop, names, history))
+        delete = namespace.unless_used(partial(namespace.drop, names, history))
+        holders = self._look(gpu_is_quiet).others_holding(names, history)
+        self._free(delete)
         return {**holders, "frozen": namespace.frozen}
 
     def set_environment(self, variables: dict[str, str | None]) -> Content:
@@ -176,6 +198,13 @@ class Operations:
             return self._namespace
 
         return self._between_cells(load)
+
+    def _look(self, gpu_is_quiet: bool) -> Tally:
+        namespace = self._users_names()
+        # TensorFlow's addresses wait for the GPU on the main thread, and a hung GPU looks idle too.
+        if gpu_is_quiet and "tensorflow" in imported_frameworks():
+            self._cuda.call(libcuda.synchronize)
+        return namespace.look(gpu_is_quiet=gpu_is_quiet)
 
     def _free(
         self, let_go: Callable[[], Result], gpus: Sequence[str] | None = None

@@ -6,7 +6,7 @@ agent broadcasts an ``EVENT``. One with an ``id`` is a question, to which the gu
 
 Replies and answers have a ``status``: ``ok``, ``refused`` with a ``reason``, or ``error``. Each
 message has the sender's ``version`` in its metadata, where version 1 has none. Versions only add
-operations and fields, so each side serves every version up to its own.
+operations and fields, so an agent serves every version up to its own.
 """
 
 from __future__ import annotations

@@ -21,8 +21,7 @@ _WHOLE_POOL = "The framework does not report its pool's size, so this includes t
 
 
 def variables_of(look: Report) -> tuple[Variable, ...]:
-    listed = look["variables"]
-    return tuple(Variable(**one | {"shared_with": tuple(one["shared_with"])}) for one in listed)
+    return tuple(map(Variable.from_report, look["variables"]))
 
 
 def parts_of(holder: Holder, devices: Mapping[str, Report], look: Report | str) -> tuple[Part, ...]:
@@ -42,8 +41,7 @@ def _claims(
     holder: Holder, usage: Usage, device: Report | None, look: Report | str
 ) -> Iterator[Part]:
     gpu, rest = usage.gpu, usage.bytes or 0
-    children = holder.kernel.children if holder.kernel else ()
-    yield Part(gpu, "children", sum(child.bytes_on(gpu) for child in children))
+    yield Part(gpu, "children", sum(job.bytes_on(gpu) for job in holder.jobs))
     if device is None:
         yield _unnamed(gpu, rest, look) if isinstance(look, str) else Part(gpu, "context", rest)
         return

@@ -36,8 +36,10 @@ def why_unsafe(state: State, holder: Holder, *, linux: bool) -> str | None:
         return "This GPU's memory is the host's RAM already, so parking would free nothing."
     if len(holder.pids) > 1:
         return "Several of its processes use the GPU, and they cannot be parked together."
-    if holder.kernel and holder.kernel.children:
+    if holder.jobs:
         return "A child process holds the memory, not the kernel itself."
+    if holder.memory and holder.memory.managed:
+        return "It has managed memory, which the driver cannot park."
     if not holder.usage or any(usage.basis != "driver" for usage in holder.usage):
         return "The driver does not say how much it holds, so the room to resume it is unknown."
     return None

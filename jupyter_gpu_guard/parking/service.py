@@ -11,7 +11,7 @@ import psutil
 
 from ..actions.dispatcher import Dispatcher
 from ..actions.measure import measure
-from ..actions.request import ActionRequest, Job
+from ..actions.request import ActionRequest, Order
 from ..attribution.processes import Process
 from ..attribution.survey import Snapshot
 from ..concurrency import Tasks, in_thread
@@ -83,15 +83,15 @@ class Parking:
         holders = (self._offer(state, h, allowed) if h.kernel else h for h in state.holders)
         return replace(state, holders=tuple(holders))
 
-    async def park(self, job: Job) -> Outcome:
-        launch = self._registry.launch_of(job.holder.id)
+    async def park(self, order: Order) -> Outcome:
+        launch = self._registry.launch_of(order.holder.id)
         if hazards := (await launch.work("park_hazards"))["hazards"]:
             raise RefusedError("unsafe", " ".join(hazards))
         await self.prove_if_allowed()
         await launch.work("release", caches_only=True)
         try:
             await launch.work("close_gate")
-            record = await self._record(launch, job.holder)
+            record = await self._record(launch, order.holder)
         except BaseException:
             self._tasks.start(_open_gate(launch))
             raise
@@ -104,24 +104,26 @@ class Parking:
         else:
             self._keep(launch, record, result)
         if result.state != "parked":
-            raise RefusedError("failed", f"{job.holder.label} was not parked. {result.message}")
-        gpus = [gpu for gpu in job.before.state.gpus if job.holder.is_on(gpu.uuid)]
-        untested = "" if self.proofs.covers(job.before.state, gpus) else ", which is untested here"
-        return await measure(job, f"Parked {job.holder.label}{untested}.", vacates=True)
+            raise RefusedError("failed", f"{order.holder.label} was not parked. {result.message}")
+        gpus = [gpu for gpu in order.before.state.gpus if order.holder.is_on(gpu.uuid)]
+        untested = (
+            "" if self.proofs.covers(order.before.state, gpus) else ", which is untested here"
+        )
+        return await measure(order, f"Parked {order.holder.label}{untested}.", vacates=True)
 
-    async def resume(self, job: Job) -> Outcome:
-        launch, parked = self._registry.launch_of(job.holder.id), self._parked[job.holder.id]
+    async def resume(self, order: Order) -> Outcome:
+        launch, parked = self._registry.launch_of(order.holder.id), self._parked[order.holder.id]
         read_fresh = self._monitor.reader_for_threads()
         result = await in_thread(partial(restore, parked.record, read_fresh))
         parked.result = result
         if result.state != "running":
             reason = "no_room" if result.state == "parked" else "failed"
-            raise RefusedError(reason, f"{job.holder.label} was not resumed. {result.message}")
+            raise RefusedError(reason, f"{order.holder.label} was not resumed. {result.message}")
         self._parked.pop(launch.id, None)
         parked.finish()
         await _open_gate(launch)
-        await job.read()
-        return Outcome(0, f"Resumed {job.holder.label}.")
+        await order.read()
+        return Outcome(0, f"Resumed {order.holder.label}.")
 
     async def _record(self, launch: Launch, earlier: Holder) -> ParkRecord:
         """With the gate closed nothing changes any more, so this is the check that counts."""

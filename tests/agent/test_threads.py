@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 from support.cells import GUI_LOOP
+from support.waiting import eventually
 
 from jupyter_gpu_guard.agent.protocol import ANSWER, EVENT
 
@@ -73,12 +74,17 @@ def test_while_cuda_hangs_cells_run_and_a_shutdown_is_clean(torch_kernel, gpus):
     assert (kernel.directory / "exited").exists()
 
 
-def test_a_look_gives_way_to_a_cell(torch_kernel):
+def test_a_look_gives_way_to_a_cell_and_a_drop_then_deletes_nothing(torch_kernel):
     kernel = torch_kernel
-    kernel.run("import time; rows = [[[number]] for number in range(190_000)]; x = gib(1)")
-    look = kernel.request("inspect")
-    kernel.client.execute("time.sleep(600)")
-    assert kernel.reply(look, "control")["reason"] == "busy"
+    kernel.run("import gc; rows = [[[number]] for number in range(190_000)]; x = gib(1)")
+    drop = kernel.request("drop", names=["x"])
+    looking = "any(type(one).__name__ == 'Look' for one in gc.get_objects())"
+    eventually(lambda: kernel.value(looking) == "True")
+
+    kernel.run("x = 'new work'")
+
+    assert kernel.reply(drop, "control")["reason"] == "busy"
+    assert kernel.value("x") == "'new work'"
 
 
 def test_a_look_leaves_the_interpreters_settings_as_they_were(torch_kernel):

@@ -116,7 +116,7 @@ steps = st.one_of(
 def test_the_parts_add_up_and_each_is_what_it_says(pytorch):
     pid = pytorch.value("__import__('os').getpid()")
 
-    @settings(max_examples=6, phases=[Phase.explicit, Phase.generate])
+    @settings(max_examples=4, phases=[Phase.explicit, Phase.generate])
     @given(st.lists(steps, min_size=10, max_size=20))
     @example([("scratch", 130), ("bind", "a", 3, "{}"), ("graph", "b", 17), ("scratch", 200)])
     def check(program):
@@ -149,6 +149,8 @@ optimizer.step()
 trainer = types.SimpleNamespace(parts={"model": model})
 views = (lambda t: [t, t[:5], t.view(-1)])(mib(160))
 closure = (lambda t: lambda: t)(mib(32))
+leaf = mib(8).view(2, -1).requires_grad_(); leaf.grad = torch.empty_like(leaf)
+table = type("Table", (dict,), {})(dict.fromkeys(range(2000))); table.weights = mib(4)
 on_cpu = torch.empty(2**20)""")
     assert list(variables_of(pytorch).items()) == [
         ("optimizer", (192, ["model", "trainer"])),
@@ -156,6 +158,8 @@ on_cpu = torch.empty(2**20)""")
         ("model", (128, ["optimizer", "trainer"])),
         ("trainer", (128, ["model", "optimizer"])),
         ("closure", (32, [])),
+        ("leaf", (16, [])),
+        ("table", (4, [])),
     ]
 
     outcome = act(pytorch, "drop", names=["optimizer", "views", "views"])

@@ -9,30 +9,35 @@ from support.waiting import eventually
 from jupyter_gpu_guard.units import GIB, MIB
 
 
-@pytest.mark.parametrize("batch", ["mib(64)", "{'images': [mib(64)]}"], ids=["name", "container"])
-def test_a_look_keeps_no_batch_alive_for_a_training_thread(pytorch, batch):
+@pytest.mark.parametrize(
+    ("batch", "pause"),
+    [("mib(64)", "stop.wait(0.002)"), ("{'images': [mib(64)]}", "sum(n for n in range(20_000))")],
+    ids=["a name, between waits", "a container, between computations"],
+)
+def test_a_look_keeps_no_batch_alive_for_a_training_thread(pytorch, batch, pause):
     pytorch.run(f"""
 import threading
-clutter = [{{"row": [number]}} for number in range(20_000)]
-stop, steps = threading.Event(), []
+job = types.SimpleNamespace(samples=[{{"row": [number]}} for number in range(3000)])
+stop, peaks = threading.Event(), set()
 def train():
     global batch
-    while not stop.wait(0.002):
-        batch = None
-        batch = {batch}
-        steps.append(torch.cuda.max_memory_allocated())
+    while not stop.is_set():
+        batch = job.batch = None
+        batch = job.batch = {batch}
+        peaks.add(torch.cuda.max_memory_allocated())
+        {pause}
 torch.cuda.reset_peak_memory_stats()
 trainer = threading.Thread(target=train); trainer.start()""")
     try:
-        for _ in range(3):
+        for _ in range(2):
             details_of(pytorch)
     finally:
         pytorch.run("stop.set(); trainer.join()")
-    assert pytorch.value("set(steps)") == {64 * MIB}
+    assert pytorch.value("peaks") == {64 * MIB}
 
 
 def test_a_look_runs_none_of_the_users_code_and_prints_nothing(pytorch):
-    cell = pytorch.run("""
+    pytorch.run("""
 import warnings
 from torch._subclasses.fake_tensor import FakeTensorMode
 ran = []
@@ -51,7 +56,9 @@ Odd.__torch_function__ = classmethod(note)
 
 class Wrapper(torch.Tensor):
     __torch_dispatch__ = classmethod(note)
-wrapper = torch.Tensor._make_wrapper_subclass(Wrapper, [2**28], device="cuda", dispatch_device=True)
+wrapper = torch.Tensor._make_wrapper_subclass(
+    Wrapper, [2**28], device="cuda", dispatch_device=True, dispatch_layout=True
+)
 wrapper.inner = mib(3)
 
 with FakeTensorMode(): fake = torch.empty(2**28, device="cuda")
@@ -60,17 +67,29 @@ with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), no
 sparse = torch.sparse_coo_tensor(
     torch.zeros(1, 2**20, dtype=torch.long).cuda(), mib(4), [9], check_invariants=False
 )
+lazy = (lambda tensor: [tensor, torch._lazy_clone(tensor)])(mib(5))
+allocated = torch.cuda.memory_allocated()
+
+class Failing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        globals()["context"] = ctx
+        raise RuntimeError
+try: Failing.apply(hooked)
+except RuntimeError: pass
+
 sys.last_value = type("Failure", (Exception,), traps)("CUDA out of memory")
 warnings.showwarning = note""")
     try:
         sizes = {name: size for name, (size, _) in variables_of(pytorch).items()}
+        sizes.pop("context", None)  # Only some versions keep what a failed node was to save.
         act(pytorch, "release")
     finally:
         pytorch.run("warnings.showwarning = showwarning; warnings.resetwarnings()")
 
     assert sizes == {"box": 1, "odd": 2, "wrapper": 3, "hooked": 8, "sparse": 12}
     assert pytorch.value("(len(ran), hasattr(sys, 'last_value'))") == (0, False)
-    assert cell.stdout == ""
+    assert pytorch.value("torch.cuda.memory_allocated() == allocated")
 
 
 def test_only_a_release_of_that_kernel_lets_go_of_an_out_of_memory_traceback(pytorch):

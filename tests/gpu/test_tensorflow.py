@@ -40,3 +40,12 @@ def test_its_pool_is_named_and_aliases_count_once(server, notebook):
 
 def test_growing_on_demand_comes_too_late_for_it(notebook):
     assert notebook.change(grow_on_demand=True).json()["needs_restart"]
+
+
+def test_a_look_while_cuda_hangs_leaves_the_cells_running(server, notebook):
+    if not server.simulator:
+        pytest.skip("only the simulator can be made to hang")
+    holder = server.holder("tf.ipynb", state="idle")
+    with server.simulator.hanging_cuda():
+        assert "CUDA is not answering" in server.get(f"holders/{holder['id']}")["variables_note"]
+        assert notebook.value("1 + 1") == 2

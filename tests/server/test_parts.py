@@ -29,7 +29,7 @@ def test_an_idle_childs_memory_is_named_as_its_own_and_only_it_is_ended(server, 
     kernel, worker, other = notebook.value("[os.getpid(), *(job.pid for job in jobs)]")
 
     assert holder["memory"]["releasable_bytes"] == 0
-    assert [child["pid"] for child in holder["kernel"]["children"]] == [worker, other]
+    assert [child["pid"] for child in holder["jobs"]] == [worker, other]
     assert parts_of(server, holder) == [
         (0, "children", 7.5 * GIB + 2 * CONTEXT),
         (0, "variables", GIB),
@@ -62,6 +62,7 @@ def test_a_kernels_managed_memory_is_its_own(server):
     )
     holder = server.holder("A.ipynb", bytes=9 * GIB + CONTEXT)
     assert server.state()["gpus"][0]["unattributed_bytes"] == 0
+    assert "managed memory" in holder["kernel"]["park_refusal"]
     assert parts_of(server, holder) == [(0, "variables", 9 * GIB), (0, "context", CONTEXT)]
 
     notebook.run(take("batch", 4), fails=True)

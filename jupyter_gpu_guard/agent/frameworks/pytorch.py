@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from itertools import takewhile
 from types import GetSetDescriptorType
 from typing import Any, Iterable, Iterator
 
@@ -49,13 +50,23 @@ class PyTorch(Framework):
         if not is_a(array, tensor):
             return self._storage_buffers(array)
         with native.DisableTorchFunction():
-            if parts := _SPARSE_PARTS.get(str(tensor.layout.__get__(array))):
+            layout = None if self._dispatches_in_python(array) else tensor.layout.__get__(array)
+            if parts := _SPARSE_PARTS.get(str(layout)):
                 with native._DisableTorchDispatch(), self.module.no_grad():
                     pieces = [getattr(tensor, part)(array) for part in parts]
                     return [buffer for piece in pieces for buffer in self.buffers(piece)]
+            if getattr(native, "_is_cow_tensor", None) and native._is_cow_tensor(array):
+                return []  # Asking for its address would make the copy that it has put off.
             if hasattr(tensor, "untyped_storage"):
                 return self._storage_buffers(tensor.untyped_storage(array))
             return self._storage_buffers(tensor.storage(array))  # Before PyTorch 2.
+
+    def _dispatches_in_python(self, array: Any) -> bool:
+        bases = vars(type)["__mro__"].__get__(type(array))
+        own = takewhile(lambda base: base is not self.module.Tensor, bases)
+        name = "__torch_dispatch__"
+        plain = attributes_of(self.module.Tensor).get(name)
+        return any(attributes_of(base).get(name, plain) is not plain for base in own)
 
     def _storage_buffers(self, storage: Any) -> list[Buffer]:
         """A fake tensor claims a GPU, but its storage does not. A wrapper's has no address."""
@@ -68,7 +79,9 @@ class PyTorch(Framework):
         with self.module._C.DisableTorchFunction():
             # Asking a view for its graph can rebuild it. Its base has all that was saved.
             if (base := tensor._base.__get__(array)) is not None:
-                return [base]
+                # Over a base without a graph there is none to rebuild, and it may be a leaf.
+                may_ask = not tensor.requires_grad.__get__(base) and tensor.is_leaf.__get__(array)
+                return [base, tensor.grad.__get__(array) if may_ask else None]
             node = tensor.grad_fn.__get__(array)
             # Asking any other tensor for its gradient prints a warning.
             has_gradient = node is None or tensor.retains_grad.__get__(array)
@@ -83,6 +96,9 @@ class PyTorch(Framework):
         return is_node and "_sequence_nr" in attributes
 
     def node_number(self, node: Any) -> int:
+        # A failed ``forward`` leaves one whose native half has gone. Asking that would crash.
+        if is_a(node, self.module._C._FunctionBase):
+            return 2 * id(node) + 1
         if "variable" in attributes_of(type(node)):  # These all have the same sequence number.
             return 2 * id(node.variable) + 1
         # Each thread counts its own nodes, so the type tells more of them apart.

@@ -30,7 +30,10 @@ class Kind(NamedTuple):
 
     def identity(self, value: object) -> int:
         """A graph's node is a new Python object each time, so its ``id`` says nothing."""
-        return -1 - self.reader.node_number(value) if self.reader and self.is_node else id(value)
+        if self.reader and self.is_node:
+            with suppress(Exception):
+                return -1 - self.reader.node_number(value)
+        return id(value)
 
     def buffers(self, value: object) -> list[Buffer]:
         if self.reader:

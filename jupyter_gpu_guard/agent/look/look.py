@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import heapq
+import time
 from collections import deque
 from functools import partial
+from itertools import takewhile
 from typing import Any, Callable, Iterator
 
 from .. import history
@@ -18,7 +20,7 @@ from .walk import Walk
 
 _NAMES_SECONDS = 3
 _MODULES_SECONDS = 2
-#: What these hold of the user's is the history.
+#: What these hold of the user's is the history. The debugger's modules only have aliases.
 _NOT_KEEPERS = ("__main__", "__mp_main__", "builtins", "sys")
 
 
@@ -98,7 +100,9 @@ class Look:
     def _scout(self, namespaces: dict[str, dict[str, Any]], scout: Scout) -> Iterator[None]:
         """Walk from those attributes of modules that may keep GPU memory."""
         # The latest imports first, which are the nearest to the user's code.
-        for module in reversed([name for name in namespaces if name not in _NOT_KEEPERS]):
+        keepers = [name for name in namespaces if name not in _NOT_KEEPERS and "pydev" not in name]
+        deadline = time.monotonic() + _MODULES_SECONDS
+        for module in takewhile(lambda _: time.monotonic() < deadline, reversed(keepers)):
             namespace = namespaces[module]
             for key in scout.candidates(namespace):
                 if scout.finds_memory(namespace.get(key)):

@@ -82,17 +82,43 @@ class Tally:
 
     def others_holding(self, names: Sequence[str], history: bool) -> Content:
         """Who would keep some of the memory that is listed under these names."""
-        chosen = [number for number in self._types if self._labels[number] in names]
-        gone = sum(1 << number for number in chosen) | (_HISTORY if history else 0)
-        holders = 0
-        for number in chosen:
-            holders |= self._sharers.get(number, 0)
-        for _, direct, by_graph in self._memory if history else ():
-            holders |= (direct | by_graph) if direct & _HISTORY else 0
+        others = self._sharing_with(self._holders(names, history))
         return {
-            "still_held_by": self._named(holders & ~gone & (self._variables | _HISTORY)),
-            "kept_by": self._keeper_of(holders),
+            "still_held_by": self._named(others & (self._variables | _HISTORY)),
+            "kept_by": self._keeper_of(others),
         }
+
+    def preview_drop(self, names: Sequence[str], history: bool) -> Content:
+        gone = self._holders(names, history)
+        staying = ~(gone | CACHED)
+        return {
+            "names": names,
+            "history": history,
+            "variables": [self._variable(one) for one in _numbers(gone) if one in self._bytes],
+            "freed_bytes": sum(
+                size for (_, near, far), size in self._memory.items() if not (near | far) & staying
+            ),
+            "kept_by": self._keeper_of(self._sharing_with(gone)),
+        }
+
+    def with_sharers(self, names: Sequence[str], history: bool) -> tuple[list[str], bool] | None:
+        """The drop that would free their memory, if this one would not."""
+        others = self._sharing_with(self._holders(names, history))
+        if not others & (self._variables | _HISTORY):
+            return None
+        return [*names, *self._named(others & self._variables)], history or bool(others & _HISTORY)
+
+    def _holders(self, names: Sequence[str], history: bool) -> int:
+        chosen = (number for number in self._types if self._labels[number] in names)
+        return sum(1 << number for number in chosen) | (_HISTORY if history else 0)
+
+    def _sharing_with(self, gone: int) -> int:
+        holders = 0
+        for number in _numbers(gone):
+            holders |= self._sharers.get(number, 0)
+        for _, direct, by_graph in self._memory if gone & _HISTORY else ():
+            holders |= (direct | by_graph) if direct & _HISTORY else 0
+        return holders & ~gone
 
     def _add_holder(self, label: str) -> int:
         self._labels.append(label)

@@ -18,7 +18,7 @@ from .links import Links
 
 _PAGE = 200
 _MOST_PAGES = 1000
-_MOST_PLACES = 600_000
+_MOST_PLACES = 300_000
 _DEEPEST = 1000
 _GONE = object()
 _LRU_CACHE = type(functools.lru_cache(maxsize=1)(len))
