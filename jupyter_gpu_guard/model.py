@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal
 
@@ -46,6 +46,18 @@ class Candidate:
 
 
 @dataclass(frozen=True)
+class Shortage:
+    """The room whose lack a finding is about."""
+
+    gpu: str
+    #: What the kernel needs there in all, with what it has.
+    needed_bytes: int
+    #: The part of the summary that names nobody.
+    opening: str
+    over: bool = False
+
+
+@dataclass(frozen=True)
 class Finding:
     """A cause in one plain sentence, with its evidence and its remedies, gentlest first."""
 
@@ -56,11 +68,12 @@ class Finding:
     remedies: tuple[Remedy, ...] = ()
     candidates: tuple[Candidate, ...] = ()
     observed_at: datetime | None = None
+    shortage: Shortage | None = None
 
 
 def gist(finding: Finding | None) -> object:
     """What must change in a finding for it to be news. Its wording changes with the clock."""
-    return finding and (finding.cause, finding.holders, finding.remedies)
+    return finding and (finding.cause, finding.holders, finding.remedies, finding.shortage)
 
 
 @dataclass(frozen=True)
@@ -116,6 +129,7 @@ class FrameworkMemory:
     live_bytes: int | None = None
     releasable_bytes: int | None = None
     preallocated: bool = False
+    managed: bool = False
     by_gpu: tuple[GpuMemory, ...] = ()
 
     def releasable_on(self, gpu: str) -> int | None:
@@ -147,10 +161,15 @@ class Variable:
     graph_bytes: int = 0
     kept_by: str | None = None
 
+    @classmethod
+    def from_report(cls, fields: dict[str, Any]) -> Variable:
+        """As the agent reports it."""
+        return replace(cls(**fields), shared_with=tuple(fields["shared_with"]))
+
 
 @dataclass(frozen=True)
-class Child:
-    """A process that a kernel has started, and that holds GPU memory of its own."""
+class Job:
+    """A process that was started in a kernel or a terminal, named after its script."""
 
     pid: int
     name: str
@@ -177,7 +196,6 @@ class KernelTraits:
     remote: bool = False
     resume_needs: tuple[Usage, ...] = ()
     park_refusal: str | None = None
-    children: tuple[Child, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -202,6 +220,8 @@ class Holder:
     progress: str | None = None
     memory: FrameworkMemory | None = None
     kernel: KernelTraits | None = None
+    #: Those of a kernel's or a terminal's jobs that hold GPU memory, largest first.
+    jobs: tuple[Job, ...] = ()
 
     def bytes_on(self, gpu: str) -> int:
         """The known part of what this holder has on one GPU."""
@@ -260,6 +280,24 @@ class Outcome:
 
     freed_bytes: int | None
     message: str
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What an action would do. ``freed_bytes`` is an estimate."""
+
+    freed_bytes: int | None
+    message: str
+    question: str
+    consequences: tuple[str, ...]
+    confirmation: str
+    working: bool = False
+    variables: tuple[Variable, ...] = ()
+    names: tuple[str, ...] = ()
+    history: bool = False
+    jobs: tuple[Job, ...] = ()
+    #: A drop of these names together with all that shares their memory.
+    wider: Cost | None = None
 
 
 class RefusedError(Exception):

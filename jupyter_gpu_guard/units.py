@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import re
+from pathlib import Path
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
+
+# The page is built with the same file.
+_SHARED = json.loads(Path(__file__).with_name("shared.json").read_bytes())
+#: The driver keeps a little for itself. Less than this needs no explanation and earns no button.
+NOTICEABLE_BYTES: int = _SHARED["noticeable_bytes"]
 
 # GPU makers and frameworks write "GB" for 1024**3 bytes, so every spelling is binary.
 _MULTIPLIERS = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}
@@ -14,9 +21,14 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?|\.\d{1,15})\s*(?:([kmgt])i?b?|b|by
 def format_bytes(size: int | None) -> str:
     if size is None:
         return "an unknown amount"
+    # Halves round up, as they do in the page.
+    if 0 < size < 1000:
+        return f"{size} B"
+    if 0 < size < 1000 * KIB:
+        return f"{(size + KIB // 2) // KIB} KiB"
     if size < 1000 * MIB:
-        return f"{size / MIB:.0f} MiB"
-    return f"{size / GIB:.1f}".removesuffix(".0") + " GiB"
+        return f"{(size + MIB // 2) // MIB} MiB"
+    return f"{(10 * size + GIB // 2) // GIB / 10:.1f}".removesuffix(".0") + " GiB"
 
 
 def format_duration(seconds: float) -> str:

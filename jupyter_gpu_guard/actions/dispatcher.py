@@ -6,11 +6,11 @@ import asyncio
 from dataclasses import replace
 
 from ..concurrency import Tasks
-from ..model import Action, GoneError, Holder, Outcome, RefusedError, State
+from ..model import Action, Cost, GoneError, Holder, Outcome, RefusedError, State
 from ..monitor.monitor import Monitor
 from ..settings import GpuGuardSettings
 from .journal import Journal
-from .request import ActionRequest, Job, Performer, check
+from .request import ActionRequest, Appraiser, Order, Performer, approve, check
 
 _UNDER_WAY = {
     "release": "Releasing",
@@ -32,6 +32,7 @@ class Dispatcher:
         self, monitor: Monitor, journal: Journal, settings: GpuGuardSettings, tasks: Tasks
     ) -> None:
         self.performers: dict[Action, Performer] = {}
+        self.appraisers: dict[Action, Appraiser] = {}
         self._monitor = monitor
         self._journal = journal
         self._settings = settings
@@ -60,6 +61,13 @@ class Dispatcher:
             raise result
         return result
 
+    async def appraise(self, holder_id: str, action: Action, request: ActionRequest) -> Cost:
+        """What the action would cost. It changes nothing."""
+        if holder_id in self._under_way and not (action in _CUT_IN and self._giving_way(holder_id)):
+            raise RefusedError("in_progress", "Another action on this holder is under way.")
+        cost = await self.appraisers[action](await self._order(holder_id, action, request), True)
+        return replace(cost, working=True) if holder_id in self._under_way else cost
+
     def report(self, holder_id: str, step: str) -> None:
         self._progress[holder_id] = step
         self._monitor.changed()
@@ -85,17 +93,21 @@ class Dispatcher:
         self._progress.pop(holder_id, None)
         self._monitor.changed()
 
+    async def _order(self, holder_id: str, action: Action, request: ActionRequest) -> Order:
+        before = await self._monitor.fresh(scrutinize=holder_id)
+        holder = check(before.state, holder_id, action, request)
+        return Order(holder, request, before, self._monitor.fresh)
+
     async def _perform(
         self, holder_id: str, action: Action, request: ActionRequest
     ) -> Outcome | Exception:
         holder = None
         try:
-            before = await self._monitor.fresh(scrutinize=holder_id)
-            holder = check(before.state, holder_id, action, request)
+            order = await self._order(holder_id, action, request)
+            await approve(order, action, self.appraisers.get(action))
+            holder = order.holder
             self.report(holder_id, _UNDER_WAY[action])
-            outcome = await self.performers[action](
-                Job(holder, request, before, self._monitor.fresh)
-            )
+            outcome = await self.performers[action](order)
         except (RefusedError, GoneError) as error:
             if holder:
                 self._journal.record(action, "failed", holder, request, Outcome(None, str(error)))

@@ -34,6 +34,7 @@ class Journal:
             "holder": holder.id,
             "label": holder.label,
             "kernel_id": holder.kernel_id,
+            "paths": list(holder.kernel.paths) if holder.kernel else [],
             "actor": request.actor,
             "why": request.why,
             "freed_bytes": outcome.freed_bytes,

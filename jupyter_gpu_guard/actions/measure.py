@@ -6,30 +6,29 @@ import asyncio
 import time
 from collections.abc import Set
 
-from ..attribution.ledger import NOTICEABLE_BYTES
 from ..attribution.processes import Process
 from ..attribution.survey import Snapshot
 from ..model import Holder, Outcome, State
-from ..units import MIB, format_bytes
-from .request import Job
+from ..units import MIB, NOTICEABLE_BYTES, format_bytes
+from .request import Order
 
 # The driver takes a moment to let go of a process that has exited or been parked.
 _SETTLE_SECONDS = 3
 
 
-async def measure(job: Job, done: str, *, vacates: bool | Set[Process] = False) -> Outcome:
+async def measure(order: Order, done: str, *, vacates: bool | Set[Process] = False) -> Outcome:
     """Report an action that ``done`` describes. It ``vacates`` the holder, or those processes."""
     deadline = time.monotonic() + _SETTLE_SECONDS
-    after = await job.read()
-    while vacates and not _has_vacated(job, after, vacates) and time.monotonic() < deadline:
+    after = await order.read()
+    while vacates and not _has_vacated(order, after, vacates) and time.monotonic() < deadline:
         await asyncio.sleep(0.1)
-        after = await job.read()
-    freed = freed_between(job.before, after, job.holder)
+        after = await order.read()
+    freed = freed_between(order.before, after, order.holder)
     if freed is None:
         amount = "The driver cannot say how much that freed."
     else:
         amount = f"That freed {format_bytes(freed)}." if freed >= MIB else "That freed nothing."
-    return Outcome(freed, " ".join((done, amount, *_survivors(job, after))))
+    return Outcome(freed, " ".join((done, amount, *_survivors(order, after))))
 
 
 def freed_between(before: Snapshot, after: Snapshot, holder: Holder) -> int | None:
@@ -45,11 +44,11 @@ def freed_between(before: Snapshot, after: Snapshot, holder: Holder) -> int | No
     return max(freed - _newly_unattributed(before.state, after.state, holder), 0)
 
 
-def _has_vacated(job: Job, after: Snapshot, who: bool | Set[Process]) -> bool:
-    listed = after.sizes(job.holder.id)
-    if job.holder.id in after.accounts if isinstance(who, bool) else not who.isdisjoint(listed):
+def _has_vacated(order: Order, after: Snapshot, who: bool | Set[Process]) -> bool:
+    listed = after.sizes(order.holder.id)
+    if order.holder.id in after.accounts if isinstance(who, bool) else not who.isdisjoint(listed):
         return False
-    return not _newly_unattributed(job.before.state, after.state, job.holder)
+    return not _newly_unattributed(order.before.state, after.state, order.holder)
 
 
 def _newly_unattributed(before: State, after: State, holder: Holder) -> int:
@@ -68,8 +67,8 @@ def _change(before: State, after: State, holder: Holder, figure: str) -> int | N
     return total
 
 
-def _survivors(job: Job, after: Snapshot) -> list[str]:
-    members = set(job.before.members.get(job.holder.id, ()))
+def _survivors(order: Order, after: Snapshot) -> list[str]:
+    members = set(order.before.members.get(order.holder.id, ()))
     return [
         f"{holder.label} is left over and still holds {format_bytes(holder.bytes)}."
         for holder in after.state.holders

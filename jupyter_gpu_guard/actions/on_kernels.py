@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import inspect
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from jupyter_core.utils import ensure_async
 
 from ..kernels.registry import KernelRegistry
-from ..model import Outcome
-from . import outside
+from ..model import Action, Cost, Outcome, RefusedError, Variable
+from ..monitor.parts import variables_of
+from . import cost, outside
 from .measure import measure
-from .request import Job
+from .request import Order
 
 _FROZEN = "gc.freeze() may be keeping it. Run gc.unfreeze(), and then Release."
 
@@ -22,40 +24,65 @@ class KernelActions:
         self._registry = registry
         self._sessions = session_manager
 
-    async def release(self, job: Job) -> Outcome:
-        if job.holder.kind != "kernel":
-            return await outside.release(job)
-        launch = self._registry.launch_of(job.holder.id)
-        await launch.work("release", caches_only=job.request.caches_only, gpus=job.request.gpus)
-        outcome = await measure(job, f"Released {job.holder.label}.")
-        if job.holder.note and not outcome.freed_bytes:
-            return Outcome(outcome.freed_bytes, f"{outcome.message} {job.holder.note}")
+    async def cost_of_drop(self, order: Order, in_full: bool) -> Cost:
+        holder, names, history = order.holder, order.request.names, order.request.history
+        launch = self._registry.launch_of(holder.id)
+        cells_run = launch.cells_run
+        if not in_full:
+            return Cost(None, "", "", (), cost.drop_confirmation(names, history, cells_run))
+        preview = await launch.work(
+            "preview_drop", names=names, history=history, gpu_is_quiet=holder.state == "idle"
+        )
+        return cost.of_drop(holder, list(dict.fromkeys(names)), history, cells_run, preview)
+
+    async def cost_of_restart(self, action: Action, order: Order, in_full: bool) -> Cost:
+        holder, snapshot = order.holder, order.before
+        if holder.kernel and holder.kernel.remote:
+            return cost.of_restart(snapshot, holder, action, None, 0, ())
+        launch = self._registry.launch_of(holder.id)
+        cells_run = launch.cells_run
+        variables: tuple[Variable, ...] = ()
+        if in_full and "drop" in holder.actions:
+            with suppress(RefusedError):
+                look = await launch.work("inspect", within=5, gpu_is_quiet=holder.state == "idle")
+                variables = variables_of(look)
+        itself = snapshot.member(holder.id, launch.status.get("pid", launch.root.pid))
+        return cost.of_restart(snapshot, holder, action, itself, cells_run, variables)
+
+    async def release(self, order: Order) -> Outcome:
+        if order.holder.kind != "kernel":
+            return await outside.release(order)
+        launch = self._registry.launch_of(order.holder.id)
+        await launch.work("release", caches_only=order.request.caches_only, gpus=order.request.gpus)
+        outcome = await measure(order, f"Released {order.holder.label}.")
+        if order.holder.note and not outcome.freed_bytes:
+            return Outcome(outcome.freed_bytes, f"{outcome.message} {order.holder.note}")
         return outcome
 
-    async def drop(self, job: Job) -> Outcome:
-        names, history = list(job.request.names), job.request.history
-        reply = await self._registry.launch_of(job.holder.id).work(
-            "drop", names=names, history=history, gpu_is_quiet=job.holder.state == "idle"
+    async def drop(self, order: Order) -> Outcome:
+        names, history = list(order.request.names), order.request.history
+        reply = await self._registry.launch_of(order.holder.id).work(
+            "drop", names=names, history=history, gpu_is_quiet=order.holder.state == "idle"
         )
-        done = f"Dropped {', '.join(names + ['the history'] * history)} in {job.holder.label}."
+        done = f"Dropped {', '.join(names + ['the history'] * history)} in {order.holder.label}."
         if holders := [*reply["still_held_by"], *filter(None, [reply["kept_by"]])]:
             done += f" Some of that memory is still held by {', '.join(holders)}."
-        outcome = await measure(job, done)
+        outcome = await measure(order, done)
         if reply["frozen"] and not (holders or outcome.freed_bytes):
             return replace(outcome, message=f"{outcome.message} {_FROZEN}")
         return outcome
 
-    async def restart(self, job: Job) -> Outcome:
-        ready = await ensure_async(self._registry.managers.restart_kernel(job.holder.kernel_id))
+    async def restart(self, order: Order) -> Outcome:
+        ready = await ensure_async(self._registry.managers.restart_kernel(order.holder.kernel_id))
         if inspect.isawaitable(ready):
             await ready
-        return await measure(job, f"Restarted {job.holder.label}.", vacates=True)
+        return await measure(order, f"Restarted {order.holder.label}.", vacates=True)
 
-    async def shutdown(self, job: Job) -> Outcome:
-        kernel_id = job.holder.kernel_id
+    async def shutdown(self, order: Order) -> Outcome:
+        kernel_id = order.holder.kernel_id
         sessions = await ensure_async(self._sessions.list_sessions())
         if session := next((s for s in sessions if s["kernel"]["id"] == kernel_id), None):
             await ensure_async(self._sessions.delete_session(session["id"]))
         else:
             await ensure_async(self._registry.managers.shutdown_kernel(kernel_id))
-        return await measure(job, f"Shut down {job.holder.label}.", vacates=True)
+        return await measure(order, f"Shut down {order.holder.label}.", vacates=True)

@@ -14,38 +14,45 @@ import psutil
 from ..attribution.processes import Process
 from ..concurrency import in_thread
 from ..kernels.link import AgentLink
-from ..model import Outcome, RefusedError
+from ..model import Cost, Outcome, RefusedError
+from . import cost
 from .measure import measure
-from .request import Job
+from .request import Order
 
 _POLITE_SECONDS = 5
+_ANSWER_SECONDS = 2
 _INSTALL_SECONDS = 5
 _RELEASE_SECONDS = 120
 
 
-async def end(job: Job) -> Outcome:
-    holder, name = job.holder, job.holder.label
-    members = job.before.members.get(holder.id, ())
-    if job.request.pids or holder.kind in ("terminal", "kernel"):
+async def cost_of_end(order: Order, in_full: bool) -> Cost:
+    state = "busy" if await _runs_a_cell(order) else order.holder.state
+    working = None if state == "unknown" else state == "busy"
+    return cost.of_end(order.before, order.holder, _chosen(order), working=working)
+
+
+async def end(order: Order) -> Outcome:
+    holder, name = order.holder, order.holder.label
+    if not order.request.force and await _runs_a_cell(order):
+        raise RefusedError("needs_force", f"{name} is running a cell, so this has to be forced.")
+    members, chosen = order.before.members.get(holder.id, ()), _chosen(order)
+    within = holder.kind in ("terminal", "kernel")
+    if within or len(chosen) < len(holder.pids):
         # A terminal's shell stays, and so does whatever else runs in it, such as an editor.
-        chosen = _chosen(job)
         members = [process for process in members if not chosen.isdisjoint(process.lineage())]
         named = ", ".join(sorted({process.program.label for process in chosen}))
-        if holder.kind in ("terminal", "kernel"):
-            name = f"{named if job.request.pids else 'the GPU job'} in {name}"
-        else:
-            name = named
+        name = f"{named} in {name}" if within else named
     await in_thread(lambda: _terminate(members))
     if any(process.handle() for process in members):
         raise RefusedError("failed", f"Killed {name}, but it has not exited.")
-    return await measure(job, f"Ended {name}.", vacates=set(members))
+    return await measure(order, f"Ended {name}.", vacates=set(members))
 
 
-def _chosen(job: Job) -> set[Process]:
-    holder, pids = job.holder, set(job.request.pids)
-    on_gpu = set(job.before.sizes(holder.id))
+def _chosen(order: Order) -> set[Process]:
+    holder, pids = order.holder, set(order.request.pids)
+    on_gpu = set(order.before.sizes(holder.id))
     if holder.kernel:
-        children = {child.pid for child in holder.kernel.children}
+        children = {child.pid for child in holder.jobs}
         if not pids or (pids & set(holder.pids)) - children:
             advice = "Name the child processes to end, or restart the kernel."
             raise RefusedError("unsupported", f"{holder.label} itself cannot be ended. {advice}")
@@ -53,6 +60,16 @@ def _chosen(job: Job) -> set[Process]:
         listed = ", ".join(map(str, sorted(gone)[:5]))
         raise RefusedError("changed", f"PID {listed} is no longer a GPU process of {holder.label}.")
     return {process for process in on_gpu if not pids or process.pid in pids}
+
+
+async def _runs_a_cell(order: Order) -> bool:
+    """A cell that only waits takes no CPU time, but keeps an outside kernel from answering."""
+    head = order.before.accounts[order.holder.id].owner.head
+    if order.holder.kind != "process" or not (head and head.program.connection_file):
+        return False
+    with suppress(RefusedError), link_to(head.program.connection_file, head.pid) as link:
+        return not await link.answers(within=_ANSWER_SECONDS)
+    return False
 
 
 def _terminate(members: Sequence[Process]) -> None:
@@ -66,9 +83,9 @@ def _terminate(members: Sequence[Process]) -> None:
             time.sleep(0.05)
 
 
-async def release(job: Job) -> Outcome:
+async def release(order: Order) -> Outcome:
     """Reach a kernel of VS Code, Spyder or another server through its connection file."""
-    head = job.before.accounts[job.holder.id].owner.head
+    head = order.before.accounts[order.holder.id].owner.head
     assert head
     assert head.program.connection_file
     with link_to(head.program.connection_file, head.pid) as link:
@@ -76,9 +93,9 @@ async def release(job: Job) -> Outcome:
         try:
             await asyncio.wait_for(link.install(), _INSTALL_SECONDS)
         except TimeoutError:
-            raise RefusedError("busy", f"{job.holder.label} is running a cell.") from None
-        await link.ask("release", within=_RELEASE_SECONDS, caches_only=job.request.caches_only)
-    return await measure(job, f"Released {job.holder.label}.")
+            raise RefusedError("busy", f"{order.holder.label} is running a cell.") from None
+        await link.ask("release", within=_RELEASE_SECONDS, caches_only=order.request.caches_only)
+    return await measure(order, f"Released {order.holder.label}.")
 
 
 def link_to(connection_file: str, pid: int) -> AgentLink:

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Literal
 
 from ..attribution.survey import Snapshot
-from ..model import Action, GoneError, Holder, Outcome, RefusedError, State
+from ..model import Action, Cost, GoneError, Holder, Outcome, RefusedError, State
 from ..units import format_bytes
 
 _LOSES_WORK = ("restart", "shutdown", "end")
@@ -29,12 +29,14 @@ class ActionRequest:
     gpus: tuple[str, ...] = ()
     #: End these processes, and no others.
     pids: tuple[int, ...] = ()
+    #: Go ahead only if this is still the confirmation of the action's cost.
+    confirmation: str | None = None
     #: Go ahead only if the holder has been idle ever since this time.
     idle_since: datetime | None = None
 
 
 @dataclass(frozen=True)
-class Job:
+class Order:
     """An action that has passed its checks."""
 
     holder: Holder
@@ -44,7 +46,9 @@ class Job:
     read: Callable[[], Awaitable[Snapshot]]
 
 
-Performer = Callable[[Job], Awaitable[Outcome]]
+Performer = Callable[[Order], Awaitable[Outcome]]
+#: Its second argument says whether more than the confirmation is wanted.
+Appraiser = Callable[[Order, bool], Awaitable[Cost]]
 
 
 def check(state: State, holder_id: str, action: Action, request: ActionRequest) -> Holder:
@@ -56,10 +60,19 @@ def check(state: State, holder_id: str, action: Action, request: ActionRequest) 
         raise _refusal(state, holder, action)
     if request.idle_since and (holder.state, holder.idle_since) != ("idle", request.idle_since):
         raise RefusedError("busy", f"{holder.label} has been used meanwhile.")
+    return holder
+
+
+async def approve(order: Order, action: Action, appraise: Appraiser | None) -> None:
+    """Refuse what loses more than the caller knows of."""
+    holder, request = order.holder, order.request
+    if appraise and request.confirmation is not None:
+        cost = await appraise(order, False)
+        if cost.confirmation != request.confirmation:
+            raise RefusedError("changed", f"{holder.label} has changed since you were asked.")
     if action in _LOSES_WORK and holder.state != "idle" and not request.force:
         doing = "may be working" if holder.state == "unknown" else f"is {holder.state}"
         raise RefusedError("needs_force", f"{holder.label} {doing}, so this has to be forced.")
-    return holder
 
 
 def _refusal(state: State, holder: Holder, action: Action) -> RefusedError:
@@ -82,5 +95,19 @@ def _refusal(state: State, holder: Holder, action: Action) -> RefusedError:
             return RefusedError("busy", f"{name} is running a cell.")
         if (kernel and action == "park") or (holder.kind == "process" and action == "release"):
             return RefusedError("busy", f"{name} is working.")
-    hint = f" {holder.note}" if holder.note else ""
-    return RefusedError("unsupported", f"Cannot {_VERBS.get(action, action)} {name}.{hint}")
+    cannot = f"Cannot {_VERBS.get(action, action)} {name}."
+    return RefusedError("unsupported", f"{cannot} {_why_not(holder, action)}")
+
+
+def _why_not(holder: Holder, action: Action) -> str:
+    if action == "resume":
+        return "It is not parked."
+    if action == "ask":
+        return "Only another user of a JupyterHub with GPU Guard's service can be asked."
+    if holder.kernel:
+        starting = "It has not finished starting."
+        return "Restart it or shut it down." if action == "end" else holder.note or starting
+    if action == "end":
+        return "It is a Jupyter server or a desktop program, or this command itself."
+    which = "that can be reached" if action == "release" else "of a server with GPU Guard"
+    return f"It is not a kernel {which}. {holder.note or ''}".strip()

@@ -6,16 +6,26 @@ import asyncio
 from typing import Any
 
 from ..attribution.survey import Snapshot, Survey
-from ..model import Action, Outcome
+from ..model import Action, Cost, Outcome
 from . import outside
-from .request import ActionRequest, Job, check
+from .request import ActionRequest, Order, approve, check
 
 
 def act(survey: Survey, holder_id: str, action: Action, **body: Any) -> Outcome:
+    async def perform(order: Order) -> Outcome:
+        await approve(order, action, outside.cost_of_end if action == "end" else None)
+        return await (outside.end if action == "end" else outside.release)(order)
+
+    return asyncio.run(perform(_order(survey, holder_id, action, body)))
+
+
+def cost_of_end(survey: Survey, holder_id: str, **body: Any) -> Cost:
+    return asyncio.run(outside.cost_of_end(_order(survey, holder_id, "end", body), True))
+
+
+def _order(survey: Survey, holder_id: str, action: Action, body: dict[str, Any]) -> Order:
     async def read() -> Snapshot:
         return survey.take()
 
     request, before = ActionRequest(**body), survey.take(scrutinize=[holder_id])
-    holder = check(before.state, holder_id, action, request)
-    perform = outside.end if action == "end" else outside.release
-    return asyncio.run(perform(Job(holder, request, before, read)))
+    return Order(check(before.state, holder_id, action, request), request, before, read)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
 import psutil
 
@@ -20,6 +21,7 @@ _BUSY_CPU_SHARE = 0.05
 _LEAST_BUSY_CPU_SECONDS = 0.035
 # A training loop pauses between steps, and must not flicker.
 _BUSY_FOR_SECONDS = 2.0
+_WAITS_OF_A_CELL = ("nanosleep", "do_wait", "pipe_read")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,15 @@ class Cells:
     turns: int = 0
     #: The agent is at work, which says nothing about the user's code.
     serving_us: bool = False
+
+
+def cells_from_outside(head: Process | None) -> Cells:
+    """An idle kernel's main thread polls its sockets. On Linux, one that waits otherwise shows."""
+    if head and head.program.role == "kernel":
+        with suppress(OSError):
+            waits_in = Path(f"/proc/{head.pid}/wchan").read_text()
+            return Cells(running=any(wait in waits_in for wait in _WAITS_OF_A_CELL))
+    return Cells()
 
 
 class ActivityMeter:

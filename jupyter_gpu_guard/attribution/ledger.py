@@ -6,13 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..driver.readings import Reading
-from ..model import Gpu, Holder, Usage
-from ..units import MIB
+from ..model import Gpu, Holder, Job, Usage
+from ..units import NOTICEABLE_BYTES
 from .owners import Owner
 from .processes import Process
-
-#: The driver keeps a little for itself. Less than this needs no explanation.
-NOTICEABLE_BYTES = 128 * MIB
 
 
 @dataclass
@@ -77,6 +74,21 @@ def add_managed(
             if (size := min(managed[key].get(gpu, 0), left)) > 0:
                 accounts[key].managed[gpu] = size
                 left -= size
+
+
+def jobs_of(
+    processes: Iterable[Process], entries: Mapping[str, Mapping[Process, int | None]]
+) -> tuple[Job, ...]:
+    """Largest first."""
+    jobs = [
+        Job(
+            process.pid,
+            process.program.label,
+            tuple(Usage(gpu, sizes[process]) for gpu, sizes in entries.items() if process in sizes),
+        )
+        for process in processes
+    ]
+    return tuple(sorted(jobs, key=lambda job: (-(total_of(job.usage) or 0), job.pid)))
 
 
 def total_of(usage: Sequence[Usage]) -> int | None:

@@ -45,6 +45,7 @@ _JUPYTER_SERVER = re.compile(
 )
 _SCRIPT = re.compile(r"[^=]{1,80}\.(py|jl|js|r)", re.I)
 _MODULE = re.compile(r"[\w.]{1,80}")
+_SHELLS = ("sh", "bash", "dash", "zsh", "cmd", "conhost")
 _OPTIONS_WITH_VALUE = ("-W", "-X", "--check-hash-based-pycs")
 
 
@@ -73,6 +74,12 @@ def identify(name: str, argv: Sequence[str] = ()) -> Program:
 
 def is_interpreter(program: Program) -> bool:
     return bool(_INTERPRETER.fullmatch(_stem(program.label.partition(" ")[0])))
+
+
+def is_helper(program: Program) -> bool:
+    """A shell, a kernel's fork, or an interpreter with no script, such as a pool's worker."""
+    name = _stem(program.label)
+    return program.role == "kernel" or name in _SHELLS or bool(_INTERPRETER.fullmatch(name))
 
 
 def _stem(path: str) -> str:

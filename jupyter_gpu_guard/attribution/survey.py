@@ -6,7 +6,7 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Self
@@ -15,10 +15,11 @@ import psutil
 
 from ..driver.reader import Reader
 from ..driver.readings import Reading
-from ..model import Action, Activity, Finding, Holder, State
-from .activity import SHORTEST_LOOK_SECONDS, ActivityMeter, Cells
+from ..model import Action, Activity, Finding, Holder, Job, State
+from ..units import NOTICEABLE_BYTES
+from .activity import SHORTEST_LOOK_SECONDS, ActivityMeter, Cells, cells_from_outside
 from .census import Census
-from .ledger import NOTICEABLE_BYTES, Account, add_managed, balance, open_accounts, total_of
+from .ledger import Account, add_managed, balance, jobs_of, open_accounts, total_of
 from .owners import Owner, Root, Viewer
 from .processes import HUB_USER_VARIABLE, Process
 
@@ -57,6 +58,13 @@ class Snapshot:
             for process, size in entries.items():
                 sizes[process] = None if size is None else size + (sizes.get(process) or 0)
         return sizes
+
+    def member(self, holder_id: str, pid: int | None) -> Process | None:
+        return next((one for one in self.members.get(holder_id, ()) if one.pid == pid), None)
+
+    def jobs(self, holder_id: str, processes: Iterable[Process]) -> tuple[Job, ...]:
+        account = self.accounts.get(holder_id)
+        return jobs_of(processes, account.entries if account else {})
 
 
 class Survey:
@@ -203,9 +211,8 @@ class Survey:
             meter = self._meters.get(key) or self._meters.setdefault(key, ActivityMeter())
             facts = kernels.get(key)
             if facts or key in scrutinize or meter.is_due(now, _LOOK_EVERY_SECONDS):
-                meter.look(
-                    members.get(key, ()), facts.cells if facts else _NO_CELLS, account.working
-                )
+                cells = facts.cells if facts else cells_from_outside(account.owner.head)
+                meter.look(members.get(key, ()), cells, account.working)
             elif account.working:
                 meter.note_gpu_work()
             holder, earlier = self._holders.get(key), earlier_accounts.get(key)
@@ -253,6 +260,7 @@ def _holder(
         origin=owner.origin,
         user=owner.user,
         note=owner.note,
+        jobs=jobs_of(_processes_of(account), account.entries) if owner.kind == "terminal" else (),
     )
 
 

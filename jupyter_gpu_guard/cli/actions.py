@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
 from typing import Any
 
 import click
 from rich.text import Text
 
-from ..attribution.ledger import NOTICEABLE_BYTES
-from ..model import Action, GoneError, Holder, HolderDetails, Outcome, RefusedError, Variable
-from ..units import format_bytes
+from ..model import Action, GoneError, Holder, HolderDetails, Outcome, RefusedError
+from ..units import NOTICEABLE_BYTES, format_bytes
 from .machine import Machine, open_machine
 from .names import complete_name, find_holder
 from .terminal import console, plain, say
@@ -74,11 +72,7 @@ def drop(name: str, variables: tuple[str, ...], history: bool, yes: bool) -> Non
             _list_variables(holder, details := server.details(holder.id))
             _list_unnamed(holder, details)
             return
-        if not yes:
-            _confirm(
-                _drop_question(holder, variables, history, server.details(holder.id).variables)
-            )
-        _act(machine, holder, "drop", names=variables, history=history)
+        _ask_and_act(machine, holder, "drop", yes, names=variables, history=history)
 
 
 @click.command()
@@ -139,7 +133,7 @@ def restart(name: str, yes: bool, force: bool) -> None:
     Example:
       jupyter gpu-guard restart finetune.ipynb --yes
     """
-    _act_at_a_cost(name, "restart", "Restart {}? All of its variables are lost.", yes, force)
+    _act_at_a_cost(name, "restart", yes, force)
 
 
 @click.command()
@@ -153,7 +147,7 @@ def shutdown(name: str, yes: bool, force: bool) -> None:
     Example:
       jupyter gpu-guard shutdown finetune.ipynb --yes
     """
-    _act_at_a_cost(name, "shutdown", "Shut down {}? All of its variables are lost.", yes, force)
+    _act_at_a_cost(name, "shutdown", yes, force)
 
 
 @click.command()
@@ -169,7 +163,7 @@ def end(name: str, yes: bool, force: bool) -> None:
     Example:
       jupyter gpu-guard end 41872 --force
     """
-    _act_at_a_cost(name, "end", "End {}? Whatever it has not saved is lost.", yes, force)
+    _act_at_a_cost(name, "end", yes, force)
 
 
 def _act(machine: Machine, holder: Holder, action: Action, **body: Any) -> Outcome:
@@ -179,25 +173,35 @@ def _act(machine: Machine, holder: Holder, action: Action, **body: Any) -> Outco
     return outcome
 
 
-def _act_at_a_cost(name: str, action: Action, question: str, yes: bool, force: bool) -> None:
+def _act_at_a_cost(name: str, action: Action, yes: bool, force: bool) -> None:
     with open_machine() as machine:
         holder = find_holder(machine.look(), name)
         if action not in holder.actions:
             raise RefusedError("not_offered", _not_offered(holder, action))
-        if holder.state != "idle" and not force:
-            doing = "may be working" if holder.state == "unknown" else f"is {holder.state}"
+        # A PID means that job alone, and a name all that the question lists.
+        pids = [job.pid for job in holder.jobs if str(job.pid) == name]
+        if action == "end" and holder.kernel and name.isdigit() and not pids:
+            raise RefusedError("not_offered", f"{name} is the kernel itself. Restart it.")
+        pids = pids or [job.pid for job in holder.jobs if holder.kernel]
+        body = {"pids": pids} if action == "end" and pids else {}
+        _ask_and_act(machine, holder, action, yes, force=force, **body)
+
+
+def _ask_and_act(machine: Machine, holder: Holder, action: Action, yes: bool, **body: Any) -> None:
+    while True:
+        cost = machine.appraise(holder, action, **body)
+        if cost.working and not body.get("force"):
+            doing = "is parked" if holder.state == "parked" else "may be working"
             raise RefusedError("busy", f"{holder.label} {doing}. Add --force to go ahead anyway.")
-        subject, body = f"{holder.label} ({format_bytes(holder.bytes)})", {}
-        if action == "end" and holder.kernel:
-            named = [child for child in holder.kernel.children if str(child.pid) == name]
-            children = named or holder.kernel.children
-            if name.isdigit() and not named:
-                raise RefusedError("not_offered", f"{name} is the kernel itself. Restart it.")
-            listed = ", ".join(f"{child.name} (PID {child.pid})" for child in children)
-            subject, body = f"{listed} in {holder.label}", {"pids": [c.pid for c in children]}
         if not yes:
-            _confirm(question.format(subject))
-        _act(machine, holder, action, force=force, **body)
+            click.confirm(plain(f"{cost.message} {cost.question}"), abort=True, err=True)
+        try:
+            _act(machine, holder, action, confirmation=cost.confirmation, **body)
+            return
+        except RefusedError as refusal:
+            if yes or refusal.reason != "changed":
+                raise
+            say(refusal.message, stderr=True)
 
 
 def _release_all_idle(machine: Machine) -> None:
@@ -216,10 +220,6 @@ def _release_all_idle(machine: Machine) -> None:
             failures += 1
     if failures:
         raise click.ClickException(f"{failures} of {len(idle)} could not be released.")
-
-
-def _confirm(question: str) -> None:
-    click.confirm(plain(question), abort=True, err=True)
 
 
 def _not_offered(holder: Holder, action: Action) -> str:
@@ -251,14 +251,3 @@ def _list_unnamed(holder: Holder, details: HolderDetails) -> None:
         way = part.detail if part.kind == "other" else ways.get(part.kind)
         if way and part.bytes >= NOTICEABLE_BYTES:
             say(f"{format_bytes(part.bytes):>9}  {way}")
-
-
-def _drop_question(
-    holder: Holder, names: Sequence[str], history: bool, variables: Sequence[Variable]
-) -> str:
-    chosen = {variable.name: variable for variable in variables if variable.name in names}
-    lost = [f"{n} ({format_bytes(chosen[n].bytes)})" if n in chosen else n for n in names]
-    lost += ["Out and the last traceback"] if history else []
-    sharing = sorted({other for v in chosen.values() for other in v.shared_with} - set(names))
-    still = f" The same memory is also in {', '.join(sharing)}." if sharing else ""
-    return f"Delete {', '.join(lost)} from {holder.label}?{still}"

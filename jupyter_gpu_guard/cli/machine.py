@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..attribution.survey import Survey
-from ..model import Action, GoneError, Holder, Outcome, RefusedError, State
+from ..model import Action, Cost, GoneError, Holder, Outcome, RefusedError, State
 from .overview import Overview, merge
 from .servers import Server, running_servers
 from .terminal import say
@@ -39,6 +39,13 @@ class Machine:
         from ..actions import standalone
 
         return standalone.act(self.survey, holder.id, action, **body)
+
+    def appraise(self, holder: Holder, action: Action, **body: Any) -> Cost:
+        if server := self._servers[holder.id]:
+            return server.appraise(holder.id, action, body)
+        from ..actions import standalone
+
+        return standalone.cost_of_end(self.survey, holder.id, **body)
 
     def _local_state(self) -> State:
         for _ in range(_FIRST_READINGS):

@@ -17,7 +17,7 @@ from urllib.parse import quote, urlsplit
 import psutil
 from jupyter_core.paths import jupyter_runtime_dir
 
-from ..model import Action, GoneError, HolderDetails, Outcome, RefusedError, State
+from ..model import Action, Cost, GoneError, HolderDetails, Outcome, RefusedError, State
 from .decoding import decode
 
 _READ_SECONDS = 20
@@ -41,6 +41,10 @@ class Server:
     def act(self, holder_id: str, action: Action, body: dict[str, Any]) -> Outcome:
         path = f"holders/{quote(holder_id, safe='')}/{action}"
         return decode(Outcome, self._call("POST", path, json.dumps(body)))
+
+    def appraise(self, holder_id: str, action: Action, body: dict[str, Any]) -> Cost:
+        path = f"holders/{quote(holder_id, safe='')}/{action}"
+        return decode(Cost, self._call("POST", path, json.dumps(body | {"dry_run": True})))
 
     def _call(self, method: str, path: str, body: str | None = None) -> Any:
         # A server without a token asks instead that a cookie and a header agree.

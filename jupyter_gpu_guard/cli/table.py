@@ -10,9 +10,8 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..attribution.ledger import NOTICEABLE_BYTES
 from ..model import Finding, Gpu, Holder, State, Usage
-from ..units import format_bytes, format_duration
+from ..units import NOTICEABLE_BYTES, format_bytes, format_duration
 from .terminal import finding_lines, plain
 
 
@@ -81,13 +80,15 @@ def _facts(holder: Holder, now: datetime) -> Iterator[str]:
         yield f"idle {format_duration((now - holder.idle_since).total_seconds())}"
     elif holder.state in ("idle", "busy"):
         yield holder.state
-    if holder.kernel and holder.state == "parked":
+    if holder.kernel and holder.state == "parked" and not holder.note:
         needed = sum(usage.bytes or 0 for usage in holder.kernel.resume_needs)
         yield f"needs {format_bytes(needed)} to resume"
     if holder.kernel and not holder.kernel.connections:
         yield "no tab open"
     if "release" in holder.actions and holder.memory and holder.memory.releasable_bytes:
         yield f"release frees about {format_bytes(holder.memory.releasable_bytes)}"
+    for job in holder.jobs[:3]:
+        yield f"{job.name} (PID {job.pid})"
     if holder.origin:
         yield f"left over from {holder.origin}"
     if holder.kind in ("leftover", "process") and holder.pids:

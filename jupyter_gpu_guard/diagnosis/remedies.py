@@ -94,7 +94,7 @@ def _against(rival: Holder, gpu: Gpu, worthwhile: int) -> Iterator[Remedy]:
 
 
 def end_children(holder: Holder, gpu: Gpu, worthwhile: int) -> Iterator[Remedy]:
-    children = holder.kernel.children if holder.kernel and "end" in holder.actions else ()
+    children = holder.jobs if "end" in holder.actions else ()
     if sum(child.bytes_on(gpu.uuid) for child in children) >= max(worthwhile, 1):
         there = [child for child in children if child.bytes_on(gpu.uuid)]
         name = there[0].name if len(there) == 1 else f"{len(there)} child processes"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..model import Finding, Holder, Remedy, Variable
+from ..model import Finding, Gpu, Holder, Remedy, Shortage, Variable
 from ..units import MIB, format_bytes
 from ..visible_devices import GROW_ON_DEMAND
 from .facts import Facts
@@ -32,12 +32,14 @@ _KEPT = {
 def contention(match: Match, facts: Facts, pressure: Pressure) -> Finding:
     gpu, blamed = pressure.gpu, _blamed(pressure)
     opening = _opening(match, pressure)
+    shortage = _shortage(facts, pressure, opening)
     if not (gpu and blamed):
         summary = (
             f"{opening} Processes that have ended, or cannot be seen from here, held "
             f"{format_bytes(pressure.others)} of its {format_bytes(pressure.total)}."
         )
-        return Finding("contention", summary, remedies=_room(facts, pressure, ()))
+        remedies = _room(facts, pressure, ())
+        return Finding("contention", summary, remedies=remedies, shortage=shortage)
     described = [f"{describe_holder(holder, gpu, facts.observed_at)}." for holder in blamed]
     return Finding(
         "contention",
@@ -45,6 +47,7 @@ def contention(match: Match, facts: Facts, pressure: Pressure) -> Finding:
         holders=tuple(holder.id for holder in blamed),
         evidence=tuple(described[2:]),
         remedies=_room(facts, pressure, blamed),
+        shortage=shortage,
     )
 
 
@@ -70,14 +73,26 @@ def _blamed(pressure: Pressure) -> tuple[Holder, ...]:
     return tuple(rival for rival, size in zip(pressure.rivals, sizes, strict=True) if size >= least)
 
 
+def _needed(pressure: Pressure, gpu: Gpu) -> int:
+    """The free memory with which it would have gone on."""
+    needed, free = max(pressure.requested or 0, HEADROOM_BYTES), gpu.free_bytes or 0
+    # What is free now was not enough: the process has let go of its part since.
+    return needed if needed > free else min(free + needed, pressure.total)
+
+
+def _shortage(facts: Facts, pressure: Pressure, opening: str) -> Shortage | None:
+    if (gpu := pressure.gpu) is None:
+        return None
+    own = facts.holder.bytes_on(gpu.uuid) if facts.holder else 0
+    reachable = (gpu.free_bytes or 0) + (gpu.used_bytes or 0)
+    return Shortage(gpu.uuid, min(own + _needed(pressure, gpu), reachable), opening)
+
+
 def _room(facts: Facts, pressure: Pressure, blamed: tuple[Holder, ...]) -> tuple[Remedy, ...]:
     gpu = pressure.gpu
     if gpu is None:
         return ()
-    needed, free = max(pressure.requested or 0, HEADROOM_BYTES), gpu.free_bytes or 0
-    if needed <= free:
-        # What is free now was not enough: the process has let go of its part since.
-        needed = min(free + needed, pressure.total)
+    needed = _needed(pressure, gpu)
     remedies = remedies_for_room(facts.state, gpu, needed, facts.holder_id, facts.allowed_gpus)
     involved = {facts.holder_id, *(holder.id for holder in blamed)}
     return tuple(remedy for remedy in remedies if remedy.holder in involved)
@@ -139,7 +154,7 @@ def _held_elsewhere(facts: Facts, pressure: Pressure) -> tuple[str, list[Remedy]
     if pressure.requested and pressure.requested > pressure.total:
         return None
     total = format_bytes(pressure.total)
-    children = [child for child in holder.kernel.children if child.bytes_on(gpu.uuid)]
+    children = [child for child in holder.jobs if child.bytes_on(gpu.uuid)]
     if 2 * (held := sum(child.bytes_on(gpu.uuid) for child in children)) >= own:
         who = f"{len(children)} child processes of this kernel hold"
         if len(children) == 1:

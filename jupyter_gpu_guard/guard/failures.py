@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 import psutil
 
@@ -27,21 +25,13 @@ from ..monitor.monitor import Monitor
 from ..monitor.parts import parts_of, variables_of
 from ..settings import GpuGuardSettings
 from ..visible_devices import VISIBLE
+from .explanations import Cell, Explanation, Explanations
 
 # The page reports a failure again, with more text, moments after the server has seen it.
 _SAME_FAILURE_SECONDS = 3
 _RELAY_FLUSH_SECONDS = 0.5
 _CELL_END_SECONDS = 1
 _LOOK_SECONDS = 6
-
-
-@dataclass
-class Diagnosis:
-    finding: Finding
-    crashed: bool = False
-    #: Nothing failed, but a framework that was imported will run on the CPU.
-    on_cpu: bool = False
-    dismissed: bool = False
 
 
 @dataclass
@@ -53,6 +43,8 @@ class _Witness:
     tail_file: Path | None = None
     last_alive: tuple[Snapshot, HostMemory] | None = None
     failure: tuple[float, asyncio.Task[Facts]] | None = None
+    #: By cell and signature.
+    explaining: dict[tuple[Cell, int], asyncio.Task[Finding | None]] = field(default_factory=dict)
     slow_causes: set[str] = field(default_factory=set)
     cell_over: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -63,13 +55,12 @@ class Failures:
         monitor: Monitor,
         settings: GpuGuardSettings,
         tasks: Tasks,
-        announce: Callable[[str], None],
+        explanations: Explanations,
     ) -> None:
-        self.latest: WeakKeyDictionary[Kernel, Diagnosis] = WeakKeyDictionary()
         self._monitor = monitor
         self._settings = settings
         self._tasks = tasks
-        self._announce = announce
+        self._explanations = explanations
         self._witnesses: dict[str, _Witness] = {}
 
     def on_event(self, kernel: Kernel, launch: Launch, event: Event) -> None:
@@ -82,13 +73,16 @@ class Failures:
         elif event == "cell_started":
             self._witnesses[launch.id].failure = None
             self._witnesses[launch.id].cell_over.clear()
+        elif event == "cell_entered":
+            self._witnesses[launch.id].explaining.clear()
         elif event == "cell_ended":
             self._witnesses[launch.id].cell_over.set()
         elif event == "cell_failed":
-            self._tasks.start(self.explain(kernel, launch.last_error, launch.last_source))
+            self._tasks.start(
+                self.explain(kernel, launch.last_error, Cell(launch.last_source, launch.last_count))
+            )
         elif event == "ended":
             witness = self._witnesses.pop(launch.id)
-            self.latest.pop(kernel, None)
             if launch.returncode and launch.link:
                 self._tasks.start(self._explain_death(witness))
             elif witness.tail_file:
@@ -103,24 +97,36 @@ class Failures:
                 if verified(witness.launch.root.pid, witness.launch.root.started):
                     witness.last_alive = seen
 
-    async def explain(self, kernel: Kernel, text: str, source: str) -> Finding | None:
+    async def explain(self, kernel: Kernel, text: str, cell: Cell) -> Finding | None:
         # Loading the signatures takes time that a server's start should not pay.
-        from ..diagnosis.diagnose import diagnose
         from ..diagnosis.signatures import recognise
 
         witness = self._witnesses.get(kernel.holder_id)
         if witness is None or (match := await in_thread(partial(recognise, text))) is None:
             return None
+        # The page sends what a failed cell printed, which seldom tells more than its error did.
+        if earlier := witness.explaining.get((cell, id(match.signature))):
+            return await asyncio.shield(earlier)
+        task = self._tasks.start(self._diagnose(witness, text, cell, match.signature.slow))
+        if cell.execution_count is not None:
+            witness.explaining[cell, id(match.signature)] = task
+        return await asyncio.shield(task)
+
+    async def _diagnose(
+        self, witness: _Witness, text: str, cell: Cell, slow: bool
+    ) -> Finding | None:
+        from ..diagnosis.diagnose import diagnose
+
         if not witness.failure or time.monotonic() - witness.failure[0] > _SAME_FAILURE_SECONDS:
             witness.failure = time.monotonic(), self._tasks.start(self._facts_now(witness))
-        facts = replace(await asyncio.shield(witness.failure[1]), source=source)
+        facts = replace(await asyncio.shield(witness.failure[1]), source=cell.source)
         finding = await in_thread(partial(diagnose, text, facts))
-        if finding and match.signature.slow:
+        if finding and slow:
             if finding.cause in witness.slow_causes:
                 return None
             witness.slow_causes.add(finding.cause)
         if finding and not witness.launch.ended:
-            self._publish(kernel, Diagnosis(finding))
+            self._explanations.add(witness.kernel, Explanation(finding, cell))
         return finding
 
     async def _facts_now(self, witness: _Witness) -> Facts:
@@ -130,6 +136,7 @@ class Failures:
             # An error is published just before its cell ends, and until then the agent refuses.
             await asyncio.wait_for(witness.cell_over.wait(), _CELL_END_SECONDS)
             report = await launch.work("inspect", within=_LOOK_SECONDS)
+            await launch.refresh_status()
             devices = launch.devices(facts.state.gpus, report)
             return replace(
                 facts,
@@ -156,7 +163,7 @@ class Failures:
             finding = await in_thread(partial(cpu_fallback, facts, environment, imported))
             if finding and not (witness.failure or launch.ended or witness.slow_causes):
                 witness.slow_causes.add(finding.cause)
-                self._publish(witness.kernel, Diagnosis(finding, on_cpu=True))
+                self._explanations.add(witness.kernel, Explanation(finding, on_cpu=True))
 
     async def _capture(self, witness: _Witness) -> None:
         with suppress(RefusedError, OSError):
@@ -184,11 +191,8 @@ class Failures:
             host_before_death=host,
         )
         if finding := diagnose(tail, facts):
-            self._publish(witness.kernel, Diagnosis(finding, crashed=True))
-
-    def _publish(self, kernel: Kernel, diagnosis: Diagnosis) -> None:
-        self.latest[kernel] = diagnosis
-        self._announce(kernel.id)
+            explanation = Explanation(finding, crashed=True)
+            self._explanations.add(witness.kernel, explanation)
 
 
 def _remove_abandoned_tails() -> None:

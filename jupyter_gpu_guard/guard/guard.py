@@ -7,6 +7,7 @@ import logging
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, Literal
 
 from jupyter_server.serverapp import ServerApp
@@ -19,8 +20,19 @@ from ..actions.on_kernels import KernelActions
 from ..actions.request import ActionRequest
 from ..attribution.survey import Survey
 from ..concurrency import Tasks
+from ..kernels.kernel import Kernel
 from ..kernels.registry import KernelRegistry
-from ..model import Action, Finding, GoneError, Holder, HolderDetails, Outcome, RefusedError, State
+from ..model import (
+    Action,
+    Cost,
+    Finding,
+    GoneError,
+    Holder,
+    HolderDetails,
+    Outcome,
+    RefusedError,
+    State,
+)
 from ..monitor.monitor import Monitor
 from ..parking.service import Parking
 from ..policy.warning import Thresholds
@@ -28,6 +40,7 @@ from ..preferences import Preferences
 from ..settings import GpuGuardSettings
 from ..visible_devices import allowed_gpus, visible_gpus
 from .beat import Beat
+from .explanations import Cell, Explanations
 from .failures import Failures
 from .idle_keeper import IdleKeeper
 from .peaks import Peaks
@@ -55,10 +68,9 @@ class Guard:
 
         thresholds = Thresholds(settings.warn_below_bytes, settings.warn_below_fraction)
         self._warnings = StartWarnings(monitor, thresholds, tasks, self._announce)
-        self._placement = Placement(
-            monitor, preferences, settings, tasks, self._warnings.judge_soon
-        )
-        self._failures = Failures(monitor, settings, tasks, self._announce)
+        self._placement = Placement(monitor, preferences, settings, tasks, self._on_placed)
+        self._explanations = Explanations(self._announce)
+        self._failures = Failures(monitor, settings, tasks, self._explanations)
         self._parking = Parking(registry, monitor, dispatcher, preferences, tasks, self._announce)
         self._idle = IdleKeeper(
             registry, dispatcher, self.journal, preferences, settings, thresholds, tasks
@@ -70,13 +82,22 @@ class Guard:
         followers = (
             self._warnings,
             self._placement,
+            self._explanations,
             self._failures,
             self._parking,
             self._beat,
             peaks,
         )
         registry.listeners += [lambda *_: monitor.changed(), *(one.on_event for one in followers)]
-        observers = (self._warnings, self._failures, self._parking, self._idle, self._beat, peaks)
+        observers = (
+            self._warnings,
+            self._explanations,
+            self._failures,
+            self._parking,
+            self._idle,
+            self._beat,
+            peaks,
+        )
         monitor.observers += [observer.on_reading for observer in observers]
         monitor.amendments += [self._parking.amend, dispatcher.with_progress]
         dispatcher.performers |= {
@@ -87,6 +108,12 @@ class Guard:
             "end": outside.end,
             "park": self._parking.park,
             "resume": self._parking.resume,
+        }
+        dispatcher.appraisers |= {
+            "drop": on_kernels.cost_of_drop,
+            "restart": partial(on_kernels.cost_of_restart, "restart"),
+            "shutdown": partial(on_kernels.cost_of_restart, "shutdown"),
+            "end": outside.cost_of_end,
         }
 
     def start(self) -> None:
@@ -115,13 +142,16 @@ class Guard:
     async def act(self, holder_id: str, action: Action, request: ActionRequest) -> Outcome:
         return await self._dispatcher.act(holder_id, action, request)
 
+    async def appraise(self, holder_id: str, action: Action, request: ActionRequest) -> Cost:
+        return await self._dispatcher.appraise(holder_id, action, request)
+
     def amend_state(self, amend: Callable[[State], State]) -> None:
         self.monitor.amendments.append(amend)
 
     def add_action(
         self, action: Action, perform: Callable[[Holder, ActionRequest], Awaitable[Outcome]]
     ) -> None:
-        self._dispatcher.performers[action] = lambda job: perform(job.holder, job.request)
+        self._dispatcher.performers[action] = lambda order: perform(order.holder, order.request)
 
     async def answer_for_owner(
         self, gpus: Collection[str], asker: str
@@ -138,15 +168,17 @@ class Guard:
 
     async def kernel(self, kernel_id: str) -> dict[str, Any]:
         kernel = await self.registry.find(kernel_id)
-        gpus = (await self.state(background=True)).gpus
+        state = await self.state(background=True)
+        gpus = state.gpus
         launch, choices = kernel.launch, kernel.choices
         standing = self._warnings.by_launch.get(kernel.holder_id)
-        diagnosis = self._failures.latest.get(kernel)
+        diagnosis = self._explanations.latest.get(kernel)
         visible = visible_gpus(gpus, launch.cuda_environment()) if launch else None
         allowed = allowed_gpus(gpus, launch.inherited) if launch else ()
         return {
             "warning": standing and standing.finding,
-            "diagnosis": diagnosis and diagnosis.finding,
+            "diagnosis": diagnosis and self._explanations.current(kernel, diagnosis, state),
+            "explanations": self._explanations.under_cells(kernel, state),
             "crashed": bool(diagnosis and diagnosis.crashed),
             "on_cpu": bool(diagnosis and diagnosis.on_cpu),
             "diagnosis_dismissed": bool(diagnosis and diagnosis.dismissed),
@@ -163,6 +195,7 @@ class Guard:
             "visible_gpus": None if visible is None else [gpu.uuid for gpu in visible],
             "choice_overridden": bool(launch and launch.overrides_choice),
             "needs_restart": self._placement.needs_restart(kernel),
+            "choice_pending": self._placement.is_pending(kernel),
         }
 
     async def change_kernel(self, kernel_id: str, changes: dict[str, Any]) -> dict[str, Any]:
@@ -170,12 +203,16 @@ class Guard:
         self._preferences.check_unlocked(changes)
         seen = changes.pop("warning_seen", None)
         dismissed = changes.pop("diagnosis_dismissed", None)
+        if explanation := changes.pop("explanation_dismissed", None):
+            self._explanations.dismiss(kernel, explanation)
+        if copy := changes.pop("saved_as", None):
+            self.registry.copy_choices(kernel, copy)
         if "gpus" in changes:
             self._placement.check(kernel, changes["gpus"], (await self.monitor.fresh()).state)
         self.registry.change_choices(kernel, changes)
         if seen is not None and (standing := self._warnings.by_launch.get(kernel.holder_id)):
             standing.seen = seen
-        if dismissed is not None and (diagnosis := self._failures.latest.get(kernel)):
+        if dismissed is not None and (diagnosis := self._explanations.latest.get(kernel)):
             diagnosis.dismissed = dismissed
         if kernel.launch and changes.keys() & {"gpus", "grow_on_demand"}:
             if "gpus" in changes:
@@ -186,8 +223,8 @@ class Guard:
         self._announce(kernel.id)
         return await self.kernel(kernel_id)
 
-    async def explain_output(self, kernel_id: str, text: str, source: str) -> Finding | None:
-        return await self._failures.explain(await self.registry.find(kernel_id), text, source)
+    async def explain_output(self, kernel_id: str, text: str, cell: Cell) -> Finding | None:
+        return await self._failures.explain(await self.registry.find(kernel_id), text, cell)
 
     async def doctor(self, kernel_id: str | None) -> object:
         kernel = await self.registry.find(kernel_id) if kernel_id else None
@@ -212,11 +249,18 @@ class Guard:
             await asyncio.gather(*map(self._placement.apply, self.registry.kernels.values()))
         return self.preferences()
 
-    def follow_file(self, source: str, target: str | None) -> None:
-        """Keep a notebook's choices through a rename, also while it has no kernel."""
+    async def follow_file(self, source: str, target: str | None) -> None:
+        """Keep a notebook's choices and its kernel through a rename, also while it is closed."""
         at = self.registry.notebook_at
         with suppress(RefusedError):
             self._preferences.move(at(source), at(target) if target else None)
+        if target:
+            await self.registry.follow_rename(source, target)
+            self.monitor.changed()
+
+    def _on_placed(self, kernel: Kernel) -> None:
+        self._warnings.judge_soon(kernel)
+        self._announce(kernel.id)
 
     def _announce(self, kernel_id: str) -> None:
         self.emit("kernel", {"kernel_id": kernel_id})

@@ -69,7 +69,12 @@ class Placement:
         self._place(launch.id, choice, launch.inherited)
 
     def needs_restart(self, kernel: Kernel) -> bool:
-        return bool(kernel.launch and self._changes(kernel, kernel.launch))
+        waiting = kernel.launch and self._changes(kernel, kernel.launch)
+        return bool(waiting) and not self.is_pending(kernel)
+
+    def is_pending(self, kernel: Kernel) -> bool:
+        """Whether a choice waits only for the running cell to end."""
+        return kernel.holder_id in self._retry_after_cell
 
     def grows_on_demand(self, choices: Choices) -> bool:
         return self._preferences.in_force("grow_on_demand", choices.grow_on_demand)
@@ -92,14 +97,18 @@ class Placement:
         if launch and patiently and kernel.speaks_python:
             await launch.wait_for_agent(_AGENT_WAIT_SECONDS)
         if not launch or not (changes := self._changes(kernel, launch)):
+            self._retry_after_cell.discard(kernel.holder_id)
             return
-        self._retry_after_cell.discard(launch.id)
         try:
             await launch.work("set_environment", within=5, variables=changes)
         except RefusedError as refusal:
             if refusal.reason in ("busy", "no_answer"):
                 self._retry_after_cell.add(launch.id)
+            else:
+                self._retry_after_cell.discard(launch.id)
+                self._on_change(kernel)
             return
+        self._retry_after_cell.discard(launch.id)
         merged = launch.environment | changes
         launch.environment = {name: value for name, value in merged.items() if value is not None}
         await launch.refresh_status()

@@ -79,7 +79,9 @@ class StartWarnings:
         if state.status != "ok" or launch.ended:
             return
         finding = None
-        if gpu := default_gpu(state, launch.cuda_environment()):
+        gpu, holder = default_gpu(state, launch.cuda_environment()), state.holder(launch.id)
+        # Once it has shown which GPUs it uses, the default is only a concern if it is among them.
+        if gpu and (not holder or not holder.usage or holder.is_on(gpu.uuid)):
             finding = start_warning(
                 state,
                 gpu,

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from ..preferences import Choices
@@ -20,6 +22,8 @@ class Kernel:
     remote: bool = False
     #: The API paths of its sessions, notebooks first.
     paths: tuple[str, ...] = ()
+    #: The end of each path, with as many folders as tell it from any other kernel's.
+    names: tuple[str, ...] = ()
     is_console: bool = False
     console_name: str = ""
     #: Where its choices are stored. A kernel without a notebook keeps them in memory alone.
@@ -37,9 +41,19 @@ class Kernel:
     def label(self) -> str:
         if self.is_console:
             return self.console_name or "Console"
-        names = [PurePosixPath(path).name for path in self.paths]
-        return ", ".join(names) or f"Kernel {self.id[:8]}"
+        return ", ".join(self.names) or f"Kernel {self.id[:8]}"
 
     @property
     def speaks_python(self) -> bool:
         return bool(self.manager.kernel_spec.language.lower() == "python")
+
+
+def shortest_names(paths: Collection[str]) -> dict[str, str]:
+    endings = {path: _endings(path) for path in paths}
+    uses = Counter(ending for each in endings.values() for ending in each)
+    return {path: next((e for e in endings[path] if uses[e] == 1), path) for path in endings}
+
+
+def _endings(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[-count:]) for count in range(1, len(parts) + 1)]

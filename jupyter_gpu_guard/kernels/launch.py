@@ -23,6 +23,7 @@ Event = Literal[
     "notebook_found",
     "agent_ready",
     "cell_started",
+    "cell_entered",
     "cell_ended",
     "cell_failed",
     "framework_imported",
@@ -62,7 +63,10 @@ class Launch:
         #: The free memory that it needs to come back. Empty unless it is parked.
         self.resume_needs: tuple[Usage, ...] = ()
         self.peak_bytes = 0
+        #: Silent requests, such as a variable inspector's, do not count.
+        self.cells_run = 0
         self.last_source = ""
+        self.last_count: int | None = None
         self.last_error = ""
         #: How it died, if it died by itself.
         self.returncode: int | None = None
@@ -140,7 +144,7 @@ class Launch:
         finally:
             self._agent_jobs -= 1
             self._turns += 1
-            if operation not in ("inspect", "pinned_by_error", "status"):
+            if operation not in ("inspect", "pinned_by_error", "preview_drop", "status"):
                 self.status_is_old = True
                 self._traceback_changed |= bool(self.pinned_by_error)
 
@@ -204,6 +208,9 @@ class Launch:
             return
         elif kind == "execute_input":
             self.last_source = content.get("code", "")[:_TEXT_LIMIT]
+            self.last_count = content.get("execution_count")
+            self.cells_run += 1
+            self._notify(self, "cell_entered")
         elif kind == "error":
             lines = (
                 *content.get("traceback", ()),

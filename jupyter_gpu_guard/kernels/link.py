@@ -63,8 +63,7 @@ class AgentLink:
 
     async def install(self) -> int:
         """Install the agent when the kernel is next free, and return its protocol version."""
-        shell = self._shell = self._open(self._client.connect_shell())
-        self._readers.append(asyncio.ensure_future(self._collect_replies(shell)))
+        shell = self._connect_shell()
         content = {
             "code": "",
             "silent": True,
@@ -86,6 +85,15 @@ class AgentLink:
             self._iopub.unsubscribe(b"")
         return version
 
+    async def answers(self, *, within: float) -> bool:
+        """Whether the kernel is free to answer what every client asks when it connects."""
+        request = asyncio.ensure_future(
+            self._request(self._connect_shell(), "kernel_info_request", {})
+        )
+        answered, _ = await asyncio.wait([request], timeout=within)
+        request.cancel()
+        return bool(answered)
+
     async def ask(self, operation: str, *, within: float | None, **arguments: object) -> Message:
         """The agent's reply, or ``RefusedError`` if it refuses, fails or stays silent."""
         if self._control is None:
@@ -100,6 +108,11 @@ class AgentLink:
         if reply["status"] != "ok":
             raise RefusedError(reply.get("reason", "agent_error"), reply["message"])
         return reply
+
+    def _connect_shell(self) -> zmq.asyncio.Socket:
+        self._shell = self._open(self._client.connect_shell())
+        self._readers.append(asyncio.ensure_future(self._collect_replies(self._shell)))
+        return self._shell
 
     def _open(self, socket: Any) -> zmq.asyncio.Socket:
         self._sockets.append(socket)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,7 +24,7 @@ from ..concurrency import Tasks
 from ..model import GoneError, RefusedError
 from ..preferences import Choices, Preferences
 from .hooks import hook_kernel_launches, hook_terminal_launches
-from .kernel import Kernel
+from .kernel import Kernel, shortest_names
 from .launch import Event, Launch
 from .link import MESSAGE_TYPES
 from .terminals import Terminals
@@ -97,8 +97,31 @@ class KernelRegistry:
                 self._end(self.kernels.pop(key))
             for key, manager in current.items():
                 kernel = self.kernels.get(key) or self.kernels.setdefault(key, Kernel(key, manager))
-                self._name(kernel, sessions.get(key, []))
+                self._follow_sessions(kernel, sessions.get(key, []))
+            names = shortest_names({path for one in self.kernels.values() for path in one.paths})
+            for kernel in self.kernels.values():
+                kernel.names = tuple(names[path] for path in kernel.paths)
+                if kernel.launch and kernel.launch.root.label != kernel.label:
+                    kernel.launch.root = replace(kernel.launch.root, label=kernel.label)
                 self._follow_process(kernel)
+
+    async def follow_rename(self, source: str, target: str) -> None:
+        """JupyterLab moves the sessions of open notebooks alone."""
+        manager = self._server.session_manager
+        for session in await ensure_async(manager.list_sessions()):
+            path = PurePosixPath(session["path"])
+            if session["type"] == "notebook" and path.is_relative_to(source):
+                moved = target / path.relative_to(source)
+                await manager.update_session(session["id"], path=str(moved), name=moved.name)
+        await self.sync()
+
+    def copy_choices(self, kernel: Kernel, api_path: str) -> None:
+        """Give a copy of its notebook the same choices, and its kernel too if it has started."""
+        notebook = self.notebook_at(api_path)
+        if kernel.choices != Choices():
+            self._preferences.change_notebook(notebook, vars(kernel.choices))
+            for other in [one for one in self.kernels.values() if one.notebook == notebook]:
+                self._adopt(other, notebook)
 
     def change_choices(self, kernel: Kernel, changes: Mapping[str, Any]) -> None:
         if kernel.notebook and changes:
@@ -151,7 +174,7 @@ class KernelRegistry:
                 by_kernel.setdefault(session["kernel"]["id"], []).append(session)
         return by_kernel
 
-    def _name(self, kernel: Kernel, sessions: list[dict[str, Any]]) -> None:
+    def _follow_sessions(self, kernel: Kernel, sessions: list[dict[str, Any]]) -> None:
         kernel.connections = sessions[0]["kernel"].get("connections", 0) if sessions else 0
         documents = [session for session in sessions if session["type"] != "console"]
         kernel.is_console = bool(sessions and not documents)
@@ -161,8 +184,6 @@ class KernelRegistry:
             kernel.paths = paths
             if documents:
                 self._adopt(kernel, self.notebook_at(paths[0]))
-        if kernel.launch and kernel.launch.root.label != kernel.label:
-            kernel.launch.root = replace(kernel.launch.root, label=kernel.label)
 
     def _adopt(self, kernel: Kernel, notebook: Path) -> None:
         """Take up a notebook's stored choices, or carry the kernel's own over to it."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..attribution.survey import Snapshot, biggest_first
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Launch
-from ..model import Action, Child, FrameworkMemory, GpuMemory, Holder, KernelTraits, State, Usage
+from ..model import Action, FrameworkMemory, GpuMemory, Holder, Job, KernelTraits, State
 from ..visible_devices import GROW_ON_DEMAND
 
 _FRAMEWORK_NAMES = {"tensorflow": "TensorFlow", "jax": "JAX", "rapids": "RAPIDS"}
@@ -59,6 +59,7 @@ def _describe(holder: Holder, kernel: Kernel, snapshot: Snapshot) -> Holder:
         holder,
         label=kernel.label,
         actions=actions,
+        jobs=children,
         peak_bytes=max(launch.peak_bytes, holder.peak_bytes or 0) or None,
         memory=_memory(launch, snapshot.state, children),
         note=_why_release_cannot_help(kernel, launch),
@@ -67,7 +68,6 @@ def _describe(holder: Holder, kernel: Kernel, snapshot: Snapshot) -> Holder:
             running_cell=running,
             grow_on_demand=grows,
             resume_needs=launch.resume_needs,
-            children=children,
         ),
     )
 
@@ -76,25 +76,14 @@ def _server_says_busy(kernel: Kernel) -> bool:
     return getattr(kernel.manager, "execution_state", None) == "busy"
 
 
-def _children(snapshot: Snapshot, launch: Launch) -> tuple[Child, ...]:
+def _children(snapshot: Snapshot, launch: Launch) -> tuple[Job, ...]:
     """Only the agent can tell a kernel from its children, since a launcher may come before it."""
-    account, members = snapshot.accounts.get(launch.id), snapshot.members.get(launch.id, ())
-    itself = next((one for one in members if one.pid == launch.status.get("pid")), None)
-    if account is None or itself is None:
+    if (itself := snapshot.member(launch.id, launch.status.get("pid"))) is None:
         return ()
-    sizes = snapshot.sizes(launch.id)
-    return tuple(
-        Child(
-            process.pid,
-            process.program.label,
-            tuple(Usage(gpu, on[process]) for gpu, on in account.entries.items() if process in on),
-        )
-        for process in sorted(sizes, key=lambda process: (-(sizes[process] or 0), process.pid))
-        if process not in itself.lineage()
-    )
+    return snapshot.jobs(launch.id, snapshot.sizes(launch.id).keys() - set(itself.lineage()))
 
 
-def _memory(launch: Launch, state: State, children: Sequence[Child]) -> FrameworkMemory | None:
+def _memory(launch: Launch, state: State, children: Sequence[Job]) -> FrameworkMemory | None:
     status = launch.status
     if not status or launch.parked:
         return None
@@ -112,6 +101,7 @@ def _memory(launch: Launch, state: State, children: Sequence[Child]) -> Framewor
         # Release does not reach a child.
         releasable_bytes=(releasable or 0) if children else releasable,
         preallocated=status["preallocated"],
+        managed=any(device["managed_bytes"] for device in status["devices"]),
         by_gpu=tuple(by_gpu),
     )
 

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from ..attribution.ledger import NOTICEABLE_BYTES
 from ..diagnosis.remedies import describe_holder, remedies_for_room, rivals_on
 from ..model import Finding, Gpu, State
-from ..units import format_bytes
+from ..units import NOTICEABLE_BYTES, format_bytes
 from ..visible_devices import VISIBLE, visible_gpus
 
 _MOST_HOLDERS = 3

@@ -68,6 +68,6 @@ class GpuGuard(GpuGuardSettings, ExtensionApp):
 
     async def _follow_file(self, logger: object, schema_id: str, data: dict[str, str]) -> None:
         if data["action"] == "rename":
-            self._guard.follow_file(data["source_path"], data["path"])
+            await self._guard.follow_file(data["source_path"], data["path"])
         elif data["action"] == "delete":
-            self._guard.follow_file(data["path"], None)
+            await self._guard.follow_file(data["path"], None)

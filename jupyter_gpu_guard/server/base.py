@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import Any
 
-import jsonschema
-import yaml
 from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
 from ..guard import Guard
 from ..model import GoneError, RefusedError, to_json
+from .bodies import BadRequestError, read_body
 
 API_ROOT = "gpu-guard/api/v1"
-MAX_BODY_BYTES = 1024 * 1024
 
 Method = Callable[..., Awaitable[None]]
-
-
-class BadRequestError(Exception):
-    pass
 
 
 class GuardHandler(APIHandler):
@@ -36,22 +28,7 @@ class GuardHandler(APIHandler):
         return guard
 
     def body(self, schema: str) -> dict[str, Any]:
-        """The request's JSON body, checked against an entry of ``schemas.yaml``."""
-        if len(self.request.body) > MAX_BODY_BYTES:
-            raise BadRequestError("The body is over 1 MiB.")
-        try:
-            body: dict[str, Any] = json.loads(self.request.body or b"{}")
-        except (ValueError, RecursionError):
-            raise BadRequestError("The body is not JSON.") from None
-        validator = jsonschema.Draft202012Validator({**_schemas(), "$ref": f"#/{schema}"})
-        if error := jsonschema.exceptions.best_match(validator.iter_errors(body)):
-            rule = f"{error.validator}: {json.dumps(error.validator_value)}"
-            unknown = error.validator == "additionalProperties"
-            problem = (
-                error.message[:200] if unknown else f"{error.json_path} breaks the rule {rule}"
-            )
-            raise BadRequestError(f"The body is not valid: {problem}.")
-        return body
+        return read_body(self.request.body, schema)
 
     def reply(self, value: object, status: int = 200) -> None:
         self.set_status(status)
@@ -87,9 +64,3 @@ def _route(method: Method, permission: str) -> Method:
 
     checked: Any = authorized(permission)
     return web.authenticated(checked(answering))  # type: ignore[return-value]
-
-
-@functools.cache
-def _schemas() -> dict[str, Any]:
-    schemas: dict[str, Any] = yaml.safe_load(Path(__file__).with_name("schemas.yaml").read_bytes())
-    return schemas

@@ -6,9 +6,11 @@ from datetime import UTC, datetime
 from typing import Any, get_args
 
 from ..actions.request import ActionRequest
+from ..guard.explanations import Cell
 from ..model import Action
 from ..monitor.history import INTERVAL_SECONDS
-from .base import BadRequestError, GuardHandler, reads, writes
+from .base import GuardHandler, reads, writes
+from .bodies import BadRequestError
 
 
 class StateHandler(GuardHandler):
@@ -38,10 +40,14 @@ class ActionHandler(GuardHandler):
             raise BadRequestError(f"The actions are: {', '.join(get_args(Action))}.")
         body = self.body("ActionRequest")
         body |= {name: tuple(body.get(name, ())) for name in ("names", "pids")}
+        dry_run = body.pop("dry_run", False)
         request = ActionRequest(self.current_user.username, **body)
         if action == "drop" and not (request.names or request.history):
             raise BadRequestError("Say what to drop, with names or history.")
-        self.reply(await self.guard.act(holder_id, action, request))
+        if dry_run and action not in ("drop", "restart", "shutdown", "end"):
+            raise BadRequestError("Only drop, restart, shutdown and end have a dry run.")
+        perform = self.guard.appraise if dry_run else self.guard.act
+        self.reply(await perform(holder_id, action, request))
 
 
 class KernelHandler(GuardHandler):
@@ -58,7 +64,8 @@ class OutputHandler(GuardHandler):
     @writes
     async def post(self, kernel_id: str) -> None:
         body = self.body("CellOutput")
-        finding = await self.guard.explain_output(kernel_id, body["text"], body.get("source", ""))
+        cell = Cell(body.get("source", ""), body.get("execution_count"))
+        finding = await self.guard.explain_output(kernel_id, body["text"], cell)
         self.reply({"diagnosis": finding})
 
 

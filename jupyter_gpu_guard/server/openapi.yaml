@@ -62,8 +62,10 @@ paths:
         content: { application/json: { schema: { $ref: 'schemas.yaml#/ActionRequest' } } }
       responses:
         '200':
-          description: Done
-          content: { application/json: { schema: { $ref: 'schemas.yaml#/Outcome' } } }
+          description: Done, or for a dry run, what it would cost
+          content:
+            application/json:
+              schema: { anyOf: [{ $ref: 'schemas.yaml#/Outcome' }, { $ref: 'schemas.yaml#/Cost' }] }
         '400': { $ref: '#/components/responses/BadRequest' }
         '403': { $ref: '#/components/responses/Forbidden' }
         '404': { $ref: '#/components/responses/Gone' }

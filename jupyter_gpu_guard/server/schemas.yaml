@@ -30,6 +30,15 @@ Finding:
         required: [cause, check]
         properties: { cause: { type: string }, check: { type: string } }
     observed_at: { $ref: '#/Time' }
+    shortage:
+      description: The room whose lack it is about. A kernel's findings follow that, and so do their remedies
+      type: [object, 'null']
+      required: [gpu, needed_bytes, opening, over]
+      properties:
+        gpu: { type: string }
+        needed_bytes: { type: integer, description: 'In all, with what the kernel has' }
+        opening: { type: string, description: The part of the summary that names nobody }
+        over: { type: boolean, description: There is room now }
 OptionalFinding: { oneOf: [{ $ref: '#/Finding' }, { type: 'null' }] }
 Remedy:
   type: object
@@ -114,6 +123,7 @@ Holder:
     progress: { $ref: '#/Text', description: The step of an action that is under way }
     memory: { oneOf: [{ $ref: '#/FrameworkMemory' }, { type: 'null' }] }
     kernel: { oneOf: [{ $ref: '#/KernelTraits' }, { type: 'null' }] }
+    jobs: { type: array, items: { $ref: '#/Job' }, description: 'A terminal''s GPU processes, or a kernel''s child ones, largest first' }
 FrameworkMemory:
   type: object
   properties:
@@ -122,6 +132,7 @@ FrameworkMemory:
     live_bytes: { $ref: '#/Size' }
     releasable_bytes: { $ref: '#/Size', description: About what release would free }
     preallocated: { type: boolean, description: A framework took a pool up front }
+    managed: { type: boolean, description: Some of it is managed memory }
     by_gpu: { type: array, items: { $ref: '#/GpuMemory' }, description: A GPU that is missing has none }
 GpuMemory:
   type: object
@@ -143,16 +154,23 @@ KernelTraits:
     remote: { type: boolean, description: It runs on another machine }
     resume_needs: { type: array, items: { $ref: '#/Usage' }, description: Free memory that a parked kernel needs }
     park_refusal: { $ref: '#/Text', description: Why it cannot be parked even with parking on }
-    children:
-      description: Its child processes that hold GPU memory, largest first. `end` takes their `pids`
-      type: array
-      items:
-        type: object
-        required: [pid, name, usage]
-        properties:
-          pid: { type: integer }
-          name: { type: string }
-          usage: { type: array, items: { $ref: '#/Usage' } }
+Job:
+  type: object
+  required: [pid, name, usage]
+  properties:
+    pid: { type: integer }
+    name: { type: string }
+    usage: { type: array, items: { $ref: '#/Usage' } }
+Variable:
+  type: object
+  required: [name, type, bytes, shared_with]
+  properties:
+    name: { type: string }
+    type: { type: string }
+    bytes: { type: integer }
+    shared_with: { $ref: '#/Texts', description: Other names that hold the same memory }
+    graph_bytes: { type: integer, description: The part that its autograd graph has saved }
+    kept_by: { $ref: '#/Text', description: 'What else keeps it, so that dropping it would not free it' }
 HolderDetails:
   type: object
   required: [processes, variables, variables_note, history_bytes]
@@ -163,19 +181,7 @@ HolderDetails:
         type: object
         required: [pid, name, bytes]
         properties: { pid: { type: integer }, name: { type: string }, bytes: { $ref: '#/Size' } }
-    variables:
-      description: Largest first
-      type: array
-      items:
-        type: object
-        required: [name, type, bytes, shared_with]
-        properties:
-          name: { type: string }
-          type: { type: string }
-          bytes: { type: integer }
-          shared_with: { $ref: '#/Texts', description: Other names that hold the same memory }
-          graph_bytes: { type: integer, description: The part that its autograd graph has saved }
-          kept_by: { $ref: '#/Text', description: 'What else keeps it, so that dropping it would not free it' }
+    variables: { type: array, items: { $ref: '#/Variable' }, description: Largest first }
     variables_note: { $ref: '#/Text', description: Why the list is missing or incomplete }
     history_bytes: { $ref: '#/Size', description: Kept alive only by `Out` and the last traceback }
     parts: { type: array, items: { $ref: '#/Part' }, description: They add up to a kernel's usage on each GPU }
@@ -214,6 +220,8 @@ ActionRequest:
     force: { type: boolean, description: 'Restart, shut down or end a holder that is not idle' }
     names: { type: array, maxItems: 100, items: { type: string, maxLength: 1000 }, description: Variables to drop }
     history: { type: boolean, description: Drop `Out` and the last traceback }
+    dry_run: { type: boolean, description: 'Change nothing, and answer with the `Cost` of a drop, restart, shutdown or end' }
+    confirmation: { type: string, maxLength: 100, description: 'From a `Cost`. If that no longer holds, the action is refused as `changed`' }
     caches_only: { type: boolean, description: Release without letting go of an out-of-memory traceback }
     pids:
       description: End these GPU processes of the holder, with their children, and no others. A kernel needs it
@@ -228,6 +236,23 @@ Outcome:
   properties:
     freed_bytes: { $ref: '#/Size', description: Measured by the driver }
     message: { type: string }
+Cost:
+  type: object
+  required: [freed_bytes, message, question, consequences, confirmation]
+  properties:
+    freed_bytes: { $ref: '#/Size', description: About what would come free }
+    message: { type: string, description: What would be lost }
+    question: { type: string }
+    consequences: { $ref: '#/Texts', description: The sentences of the message }
+    confirmation: { type: string }
+    working: { type: boolean, description: The action needs `force` }
+    variables: { type: array, items: { $ref: '#/Variable' }, description: The GPU variables that would be lost }
+    names: { $ref: '#/Texts', description: What a drop would delete }
+    history: { type: boolean }
+    jobs: { type: array, items: { $ref: '#/Job' }, description: The processes that would stop }
+    wider:
+      description: A drop of these names together with all that shares their memory
+      oneOf: [{ $ref: '#/Cost' }, { type: 'null' }]
 
 Kernel:
   type: object
@@ -235,6 +260,17 @@ Kernel:
   properties:
     warning: { $ref: '#/OptionalFinding', description: The standing start warning }
     diagnosis: { $ref: '#/OptionalFinding', description: The latest error or crash explained }
+    explanations:
+      description: The findings about its cells, until each cell runs again
+      type: array
+      items:
+        type: object
+        required: [id, source, execution_count, finding]
+        properties:
+          id: { type: string }
+          source: { type: string }
+          execution_count: { type: [integer, 'null'] }
+          finding: { $ref: '#/Finding' }
     crashed: { type: boolean, description: The diagnosis explains why the previous launch died }
     on_cpu: { type: boolean, description: The diagnosis says why an imported framework will run on the CPU }
     diagnosis_dismissed: { type: boolean, description: The user has closed this diagnosis }
@@ -254,6 +290,7 @@ Kernel:
       items: { type: string }
     choice_overridden: { type: boolean, description: The notebook's code set `CUDA_VISIBLE_DEVICES` itself }
     needs_restart: { type: boolean, description: A choice came too late for this launch }
+    choice_pending: { type: boolean, description: A choice waits for the running cell to end }
 GpuChoice:
   description: UUIDs, where an empty list means no GPU; the freest at each launch; or the server's default
   oneOf:
@@ -269,6 +306,8 @@ KernelChange:
     pinned: { type: boolean }
     warning_seen: { type: boolean }
     diagnosis_dismissed: { type: boolean }
+    explanation_dismissed: { type: string, maxLength: 100, description: The id of an explanation to forget }
+    saved_as: { type: string, maxLength: 4096, pattern: '^[^\x00]*$', description: 'The path of a copy of the notebook, which gets the same choices' }
 CellOutput:
   type: object
   required: [text]
@@ -276,6 +315,7 @@ CellOutput:
   properties:
     text: { type: string, maxLength: 65536, description: 'The end of what it printed, then its error' }
     source: { type: string, maxLength: 65536, description: The cell's code }
+    execution_count: { type: [integer, 'null'], description: Of that run of the cell }
 
 DoctorReport:
   type: object
@@ -331,6 +371,7 @@ JournalEntry:
     holder: { type: string }
     label: { type: string }
     kernel_id: { $ref: '#/Text' }
+    paths: { $ref: '#/Texts', description: The kernel's notebooks }
     actor: { type: string, description: Who asked }
     why: { enum: [request, cell, idle_policy, hub_request] }
     freed_bytes: { $ref: '#/Size' }

@@ -3,6 +3,7 @@ import signal
 import psutil
 import pytest
 from support.cells import CONTEXT, hold, holding_script, take
+from support.kernel import Kernel
 from support.parking import store_proof
 
 from jupyter_gpu_guard.units import GIB
@@ -15,7 +16,8 @@ def test_what_loses_work_asks_first(cli, server, simulator):
 
     assert "2 GiB  model (Tensor)  also in trainer" in cli("drop", "finetune").stdout
     declined = cli("drop", "finetune", "model", "--history", answer="n\n", status=1).stderr
-    assert "model (2 GiB), Out and the last traceback" in declined
+    assert "model (2 GiB) will be deleted" in declined
+    assert "Out and the last traceback will be deleted" in declined
     assert "also in trainer" in declined
     cli("shutdown", "finetune", status=1)
     assert "no variable missing" in cli("drop", "finetune", "missing", "-y", status=1).stderr
@@ -86,13 +88,43 @@ def test_memory_that_no_variable_holds_is_listed_with_the_way_to_free_it(cli, se
     kernel, child = notebook.value("(__import__('os').getpid(), worker.pid)")
     assert "kernel itself" in cli("end", str(kernel), "-y", "--force", status=1).stderr
     ended = cli("end", str(child), "--force", answer="y\n")
-    assert f"job.py (PID {child}) in finetune.ipynb?" in ended.stderr
+    assert f"job.py (PID {child}, 7.3 GiB)" in ended.stderr
     assert "freed 7.3 GiB" in ended.stdout
 
     notebook.run(f"def train():\n {take('model', 2)}\n {take('more', 99)}\ntrain()", fails=True)
     server.holder(id=holder["id"], state="idle")
     cli("release", "--all-idle")
     assert simulator.used_bytes() == 2 * GIB + CONTEXT
+
+
+def test_a_question_is_asked_again_if_a_cell_has_run_meanwhile(cli, server):
+    notebook = server.notebook("finetune.ipynb")
+    notebook.run(hold(1))
+    server.holder("finetune.ipynb", state="idle")
+    restart = cli.start("restart", "finetune")
+    question = ""
+    while not question.endswith("[y/N]:"):
+        question += restart.stderr.read(1)
+    assert "among them model (1 GiB). Restart finetune.ipynb?" in question
+
+    notebook.run(take("results", 2))
+    server.holder("finetune.ipynb", state="idle", bytes=3 * GIB + CONTEXT)
+    again = restart.communicate("y\nn\n")[1]
+
+    assert "has changed since you were asked" in again
+    assert "among them results (2 GiB), model (1 GiB)" in again
+    assert (restart.returncode, notebook.value("results.item()")) == (1, 1)
+
+
+def test_an_outside_kernel_that_sleeps_in_a_cell_is_busy_and_not_ended_unforced(
+    cli, tmp_path_factory
+):
+    with Kernel(tmp_path_factory.mktemp("k"), cli.env) as kernel:
+        kernel.client.execute(f"{hold(1)}\nimport time; print(flush=True); time.sleep(600)")
+        kernel.wait_for("stream")
+        assert "busy" in cli("status").stdout
+        assert "--force" in cli("end", str(kernel.pid), "--yes", status=1).stderr
+        assert kernel.manager.is_alive()
 
 
 def test_a_process_is_ended_with_no_server(cli):

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 from traitlets import TraitError
 
@@ -27,3 +30,9 @@ def test_size_settings_take_numbers_and_units():
     assert (settings.warn_below_bytes, settings.idle_min_bytes) == (2 * GIB, 1024)
     with pytest.raises(TraitError, match="such as '2GiB'"):
         settings.idle_min_bytes = "plenty"
+
+
+def test_sizes_read_as_they_do_in_the_page():
+    """The page's tests read the same file."""
+    cases = json.loads(Path(__file__).with_name("sizes.json").read_bytes())
+    assert [[size, format_bytes(size)] for size, _ in cases] == cases

@@ -4,8 +4,10 @@ The texts in ``messages/`` are from public reports and from recall, some shorten
 made up for the general rules. Their causes are model-labelled, and the machines made up to fit.
 """
 
+import json
 import re
 import tomllib
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -80,6 +82,11 @@ def test_a_full_gpu_does_not_take_the_blame_from_a_message_that_names_its_cause(
     decided = [text for text, signature in signature_of.items() if signature.judge == "text"]
     assert len(decided) > 50
     assert [text for text in decided if diagnose(text, CROWDED).holders] == []
+
+
+def test_the_page_would_send_every_message_that_has_a_cause(signature_of):
+    words = json.loads((files("jupyter_gpu_guard") / "shared.json").read_bytes())["gpu_words"]
+    assert [text for text in signature_of if not re.search(words, text, re.I)] == []
 
 
 def test_every_signature_has_a_message(signature_of):

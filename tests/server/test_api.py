@@ -7,7 +7,8 @@ import requests
 import schemathesis
 import websocket
 import yaml
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, example, given, settings
+from hypothesis import strategies as st
 from support.cells import hold
 from support.client import API
 from support.server import Server
@@ -86,6 +87,8 @@ def test_real_answers_have_exactly_the_fields_of_the_contract(machine):
         "Part": details.json()["parts"][0],
         "KernelTraits": holder["kernel"],
         "HolderDetails": details.json(),
+        "Cost": server.do(holder, "restart", dry_run=True),
+        "Variable": details.json()["variables"][0],
         "Kernel": info,
         "Preferences": server.get("preferences"),
         "History": server.get("history"),
@@ -130,6 +133,7 @@ def test_every_route_asks_the_authorizer(start_server, simulator, tmp_path):
         ("holders/{id}/drop", json.dumps({"names": ["x" * 2**20]}).encode(), 400),
         ("holders/{id}/end", b'{"force": true}', 409),
         ("holders/{id}/end", b'{"pids": []}', 400),
+        ("holders/{id}/release", b'{"dry_run": true}', 400),
         ("holders/{id}/resume", b"{}", 409),
         ("holders/{id}/ask", b"{}", 409),
     ],
@@ -141,6 +145,50 @@ def test_bad_input_gets_a_clear_answer_and_changes_nothing(machine, path, body, 
     assert response.status_code == status
     assert 10 < len(response.json()["message"]) < 300
     assert server.holder(id=holder["id"])["bytes"] == holder["bytes"]
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.just("\ud83d"),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=5,
+)
+# Each is wrong for every field: repeated up to the size limit, nested, or of mixed types.
+wrong = st.one_of(
+    st.builds(lambda item, count: [item] * count, values, st.sampled_from([1001, 30_000])),
+    st.sampled_from([[1] * 300_000, [{"a": n} for n in range(3000)], ["\ud83d"]]),
+    st.lists(values, max_size=900).map(lambda items: [*items, "text", 1]),
+    st.dictionaries(st.text(), values, max_size=3),
+)
+
+
+@pytest.mark.parametrize(("method", "path"), [each for each in OPERATIONS if each[0] != "GET"])
+def test_a_bad_body_of_any_shape_is_refused_with_next_to_no_work(machine, method, path):
+    server, holder, notebook = machine
+    path = path.replace("holders/release", f"holders/{holder['id']}")
+    path = path.replace("kernels/release", f"kernels/{notebook.kernel_id}")
+    fields = ["gpus", "names", "pids", "text", "answer", "allow_park", "force", "unknown"]
+    schedule = Path(f"/proc/{server.process.pid}/schedstat")
+    server.request(method, path, {"unknown": 1})  # The first body of all loads the schemas.
+
+    @settings(
+        max_examples=25,
+        phases=[Phase.explicit, Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.dictionaries(st.sampled_from(fields), wrong, min_size=1) | wrong.filter(bool))
+    @example({"gpus": [1] * 300_000})
+    @example({"gpus": [{"a": n} for n in range(3000)]})
+    @example({"gpus": [str(n) for n in range(1000)]})
+    @example({"names": ["\ud83d"]})
+    @example({str(n): n for n in range(50_000)})
+    def check(body):
+        # The CPU time of the event loop's thread, which is what would hold other requests up.
+        before = int(schedule.read_text().split()[0])
+        response = server.request(method, path, data=json.dumps(body, separators=",:"))
+        assert (response.status_code, len(response.text) < 400) == (400, True)
+        assert int(schedule.read_text().split()[0]) - before < 100_000_000
+
+    check()
 
 
 def test_polling_is_answered_304_and_is_not_activity(machine):

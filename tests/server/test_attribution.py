@@ -8,6 +8,7 @@ import pytest
 import websocket
 from jupyter_client import KernelManager
 from support.cells import CONTEXT, hold, holding_script
+from support.waiting import eventually
 
 from jupyter_gpu_guard.units import GIB
 
@@ -120,7 +121,10 @@ def test_a_terminal_s_job_is_ended_without_its_shell_or_is_left_over(server, tmp
     assert (holder["kind"], holder["terminal"], holder["actions"]) == ("terminal", name, ["end"])
     shell = server.get(f"holders/{holder['id']}")["processes"][-1]["pid"]
     outcome = server.do(holder, "end", force=True)
-    assert outcome["message"] == f"Ended the GPU job in Terminal {name}. That freed 1.3 GiB."
+    assert (
+        outcome["message"]
+        == f"Ended {holder['jobs'][0]['name']} in Terminal {name}. That freed 1.3 GiB."
+    )
     assert psutil.Process(shell).name() == "sh"
 
     socket.send(json.dumps(["stdin", line]))
@@ -213,6 +217,13 @@ def test_a_kernel_outside_any_server_is_labelled_and_released(server, tmp_path):
 
         assert server.do(holder, "release")["freed_bytes"] == 3 * GIB
         assert client.execute_interactive("model", timeout=60)["content"]["status"] == "ok"
+        assert "not a kernel of a server with" in server.act(holder, "park").json()["message"]
+
+        # A cell that only waits uses no CPU, and this one does not even block in the system.
+        server.holder("VS Code kernel", state="idle")
+        client.execute("import asyncio, time; await asyncio.sleep(600)")
+        eventually(lambda: server.do(holder, "end", dry_run=True)["working"])
+        assert server.act(holder, "end").json()["reason"] == "needs_force"
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)

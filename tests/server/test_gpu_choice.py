@@ -3,7 +3,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.cells import hold
+from support.cells import hold, take
 from support.waiting import eventually
 
 from jupyter_gpu_guard.simulator import Simulator
@@ -58,6 +58,32 @@ def test_a_choice_works_at_once_until_cuda_is_loaded_and_survives_restart_and_re
     notebook.change(gpus="default")
     notebook.restart()
     assert notebook.value("__import__('os').getenv('CUDA_VISIBLE_DEVICES')") is None
+
+
+def test_a_choice_during_a_cell_waits_for_it_and_needs_a_restart_only_if_that_used_a_gpu(server):
+    wait = "import os, time\nprint(flush=True)\nwhile not os.path.exists({!r}): time.sleep(0.05)"
+    for name, then, too_late in (("A", "pass", False), ("B", hold(1), True)):
+        notebook = server.notebook(f"{name}.ipynb")
+        notebook.run("pass")
+        notebook.change(grow_on_demand=False)  # Returns once the agent is in.
+        cell = notebook.start(f"{wait.format(name)}\n{then}")
+        notebook.wait(cell, until=lambda cell: cell.stdout)
+
+        info = notebook.change(gpus=[server.simulator.uuids[2]]).json()
+
+        assert (info["choice_pending"], info["needs_restart"]) == (True, False)
+        (server.root / name).touch()
+        eventually(lambda notebook=notebook: not notebook.info()["choice_pending"])
+        assert notebook.info()["needs_restart"] is too_late
+        assert too_late or lands_on(notebook) == 2
+
+
+def test_the_warning_leaves_a_notebook_that_uses_only_another_gpu(server):
+    server.simulator.occupy(int(10.5 * GIB), 0)
+    notebook = server.notebook("A.ipynb")
+    eventually(lambda: notebook.info()["warning"])
+    notebook.run(take("model", 1, "cuda:1"))
+    eventually(lambda: notebook.info()["warning"] is None)
 
 
 def test_no_gpu_can_be_chosen_and_code_that_overrides_the_choice_is_reported(server):

@@ -12,6 +12,7 @@ properties:
   holder: { type: string }
   label: { type: string }
   kernel_id: { type: [string, 'null'] }
+  paths: { type: array, items: { type: string } }
   actor: { type: string }
   why: { type: string }
   freed_bytes: { type: [integer, 'null'] }

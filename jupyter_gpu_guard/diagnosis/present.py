@@ -1,0 +1,57 @@
+"""A finding as it stands now. Its cause is fixed, and its remedies follow the machine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import datetime
+from typing import get_args
+
+from ..model import Action, Finding, Gpu, Remedy, State
+from ..units import format_bytes
+from .remedies import describe_holder, remedies_for_room, rivals_on
+
+
+def as_of_now(
+    finding: Finding, state: State, holder_id: str, allowed_gpus: Iterable[Gpu], now: datetime
+) -> Finding:
+    """``holder_id`` is the present launch of the kernel that failed."""
+    shortage = finding.shortage
+    gpu = state.gpu(shortage.gpu) if shortage and state.status == "ok" else None
+    if shortage is None or gpu is None or gpu.free_bytes is None:
+        return replace(finding, remedies=tuple(r for r in finding.remedies if _works(r, state)))
+
+    own = holder.bytes_on(gpu.uuid) if (holder := state.holder(holder_id)) else 0
+    rivals = [rival for rival in rivals_on(state, gpu, holder_id) if rival.kind != "desktop"]
+    if not rivals if gpu.exclusive else gpu.free_bytes + own >= shortage.needed_bytes:
+        return replace(
+            finding,
+            summary=f"There is room now: GPU {gpu.index} has {format_bytes(gpu.free_bytes)} free.",
+            holders=(),
+            evidence=(finding.summary, *finding.evidence),
+            remedies=(),
+            shortage=replace(shortage, over=True),
+        )
+
+    largest = rivals[0].bytes_on(gpu.uuid) if rivals else 0
+    blamed = [rival for rival in rivals if 4 * rival.bytes_on(gpu.uuid) >= largest]
+    # What is left may be no more than the contexts of those who had the memory.
+    if not gpu.exclusive and largest < (gpu.unattributed_bytes or 0):
+        blamed = [rival for rival in blamed if rival.id in finding.holders]
+    described = (f"{describe_holder(rival, gpu, now)}." for rival in blamed[:2])
+    remedies = remedies_for_room(state, gpu, shortage.needed_bytes - own, holder_id, allowed_gpus)
+    involved = {holder_id, *(rival.id for rival in blamed)}
+    unchanged = not blamed and not finding.holders
+    return replace(
+        finding,
+        summary=finding.summary if unchanged else " ".join((shortage.opening, *described)),
+        holders=tuple(rival.id for rival in blamed),
+        remedies=tuple(remedy for remedy in remedies if remedy.holder in involved),
+    )
+
+
+def _works(remedy: Remedy, state: State) -> bool:
+    if remedy.kind not in get_args(Action):
+        return True
+    holder = state.holder(remedy.holder or "")
+    return holder is not None and remedy.kind in holder.actions and {*remedy.pids} <= {*holder.pids}
