@@ -2,18 +2,22 @@ import type { TranslationBundle } from '@jupyterlab/translation';
 
 import type { Gpu, Usage } from './api/types';
 
+const KIB = 1024;
 export const MIB = 1024 ** 2;
 export const GIB = 1024 ** 3;
 export const MINUTE_MS = 60_000;
 
 /** The same rounding as in the server's sentences, which are shown beside these figures. */
 function inUnitOf(bytes: number, scale: number): number {
-  return scale < 1000 * MIB ? Math.round(bytes / MIB) : Number((bytes / GIB).toFixed(1));
+  return scale < 1000 * MIB ? Math.round(bytes / MIB) : Math.round((10 * bytes) / GIB) / 10;
 }
 
 export function formatBytes(bytes: number | null, trans: TranslationBundle): string {
   if (bytes === null) {
     return trans.__('unknown');
+  }
+  if (bytes > 0 && bytes < 1000 * KIB) {
+    return bytes < 1000 ? trans.__('%1 B', bytes) : trans.__('%1 KiB', Math.round(bytes / KIB));
   }
   const amount = inUnitOf(bytes, bytes);
   return bytes < 1000 * MIB ? trans.__('%1 MiB', amount) : trans.__('%1 GiB', amount);

@@ -2,13 +2,14 @@
 
 import type { TranslationBundle } from '@jupyterlab/translation';
 
+import shared from './api/shared.json';
 import type { Action, GpuMemory, Holder, Preferences, Usage } from './api/types';
-import { formatBytes, formatFacts, formatSince, MIB, MINUTE_MS } from './format';
+import { formatBytes, formatFacts, formatSince, MINUTE_MS } from './format';
 
-/** Less than this is not worth a button or a mention. */
-const NOTICEABLE_BYTES = 32 * MIB;
+const NOTICEABLE_BYTES = shared.noticeable_bytes;
 /** Less than this is little more than a CUDA context, and not worth a risk or a loss. */
-const SIZEABLE_BYTES = 512 * MIB;
+const SIZEABLE_BYTES = shared.sizeable_bytes;
+const MOST_JOBS = 3;
 
 export const LOSSLESS_ACTIONS: Action[] = ['release', 'park', 'resume', 'ask'];
 
@@ -74,7 +75,7 @@ export function suggestedActions(
   preferences: Preferences | null,
   gpu?: string
 ): Action[] {
-  const children = holder.kernel?.children.flatMap(child => child.usage) ?? [];
+  const children = holder.jobs.flatMap(job => job.usage);
   const mostlyChildren = 2 * sum(children.map(usage => usage.bytes)) >= (holder.bytes ?? Infinity);
   const inTheWay = holder.kind === 'leftover' || (holder.state === 'idle' && isSizeable(holder));
   const helps: Partial<Record<Action, boolean>> = {
@@ -109,7 +110,8 @@ export function summarize(
     describeActivity(holder, now, trans),
     kernel?.connections === 0 && trans.__('no tab open'),
     cache >= NOTICEABLE_BYTES && trans.__('%1 is cache', formatBytes(cache, trans)),
-    needed > 0 && trans.__('needs %1 free to resume', formatBytes(needed, trans)),
+    // A note says this too, and what is in the way.
+    needed > 0 && !holder.note && trans.__('needs %1 free to resume', formatBytes(needed, trans)),
     pids.length > 1 && trans._n('%1 process', '%1 processes', pids.length),
     holder.usage.length > 1 && trans._n('on %1 GPU', 'on %1 GPUs', holder.usage.length),
     kernel?.grow_on_demand && trans.__('grows on demand'),
@@ -121,6 +123,11 @@ function describeKind(holder: Holder, trans: TranslationBundle): string | null {
   switch (holder.kind) {
     case 'kernel':
       return holder.kernel?.remote ? trans.__('runs on another machine') : null;
+    case 'terminal':
+      return holder.jobs
+        .slice(0, MOST_JOBS)
+        .map(({ name }) => name)
+        .join(', ');
     case 'leftover':
       return holder.origin ? trans.__('left over from %1', holder.origin) : trans.__('left over');
     case 'process':

@@ -34,6 +34,7 @@ export class GpuGuardModel implements IGpuGuard {
   readonly changed = new Signal<this, void>(this);
   readonly connected = new Signal<this, void>(this);
   readonly kernelChanged = new Signal<this, string>(this);
+  readonly acted = new Signal<this, JournalEntry>(this);
 
   constructor(
     readonly client: Client,
@@ -42,7 +43,12 @@ export class GpuGuardModel implements IGpuGuard {
   ) {
     this._retime();
     events.stream.connect(this._onEvent, this);
-    document.addEventListener('visibilitychange', () => void this._poll.refresh());
+    const catchUp = () => {
+      this._mayHaveMissedEvents = true;
+      void this._poll.refresh();
+    };
+    document.addEventListener('visibilitychange', catchUp);
+    window.addEventListener('online', catchUp);
   }
 
   get isFresh(): boolean {
@@ -105,17 +111,21 @@ export class GpuGuardModel implements IGpuGuard {
   /** Rejects on failure, which makes the poll back off. */
   private async _read(): Promise<void> {
     const ticket = ++this._lastAsked;
-    const wasConnected = this.connection === 'connected';
+    const catchesUp = this.connection !== 'connected' || this._mayHaveMissedEvents;
     try {
       const reading = await this.client.state(this._etag, !this._watchers.size);
-      if (!wasConnected) {
+      if (catchesUp) {
         // The server may be a new one, of another version and with other settings.
         [this.preferences, { entries: this.journal }] = await Promise.all([
           this.client.preferences(),
           this.client.journal()
         ]);
+        this._mayHaveMissedEvents = false;
       }
       this._settle(ticket, 'connected', reading);
+      if (catchesUp) {
+        this.connected.emit();
+      }
     } catch (error) {
       this._settle(ticket, connectionAfter(error));
       throw error;
@@ -137,9 +147,6 @@ export class GpuGuardModel implements IGpuGuard {
     if (connection !== this.connection) {
       this.connection = connection;
       this._retime();
-      if (connection === 'connected') {
-        this.connected.emit();
-      }
     }
     this.changed.emit();
   }
@@ -169,6 +176,7 @@ export class GpuGuardModel implements IGpuGuard {
       const entry = event as Event.Emission & JournalEntry;
       const earlier = this.journal.filter(({ id }) => id !== entry.id);
       this.journal = [...earlier, entry].slice(-JOURNAL_LENGTH);
+      this.acted.emit(entry);
       this.changed.emit();
       void this._poll.refresh();
     }
@@ -176,6 +184,8 @@ export class GpuGuardModel implements IGpuGuard {
 
   private _etag: string | null = null;
   private _holders = new Map<string, Holder>();
+  /** A tab that is hidden and offline hears no events, and no poll fails to tell it so. */
+  private _mayHaveMissedEvents = false;
   private _lastAsked = 0;
   private _lastSettled = 0;
   private readonly _actingOn = new Set<string>();

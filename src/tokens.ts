@@ -50,10 +50,12 @@ export interface IGpuGuard {
 
   /** Emitted after each poll, and when anything above changes. */
   readonly changed: ISignal<IGpuGuard, void>;
-  /** Emitted when the server answers for the first time, or again after a break. */
+  /** Emitted when the server answers for the first time, or again after a break or a time unseen. */
   readonly connected: ISignal<IGpuGuard, void>;
   /** Emitted with a kernel's id when its warning, diagnosis or choice has changed. */
   readonly kernelChanged: ISignal<IGpuGuard, string>;
+  /** Emitted with each new entry of the journal, whichever window or command it came from. */
+  readonly acted: ISignal<IGpuGuard, JournalEntry>;
 
   holder(id: string): Holder | undefined;
   /** Whether this page awaits the answer to an action on a holder. */
@@ -88,14 +90,13 @@ export interface IDocument {
   /** Run cells, and resolve when they have finished. */
   run(cells: readonly CodeCell[]): Promise<void>;
   changeKernel(change: KernelChange): Promise<Kernel>;
-  /** Keep up with a restart that the server is carrying out, which resolves to whether it did. */
-  followRestart(restart: Promise<boolean>): Promise<void>;
+  /** Give the keyboard back to the notebook or console, at that cell if one is given. */
+  focus(cell?: CodeCell): void;
 }
 
 export interface IDocuments {
   /** The document whose panel's id is a command's `document`, or else the current one. */
   resolve(args: ReadonlyPartialJSONObject): IDocument | undefined;
-  withKernel(kernelId: string | null): IDocument[];
   /** Call back for each document, open now or later. */
   forEach(callback: (document: IDocument) => void): void;
   of(panel: NotebookPanel | ConsolePanel): IDocument;

@@ -37,15 +37,15 @@ test('a disguised out-of-memory error is fixed from under its cell', async ({
   });
 
   await test.step('an ordinary error gets no finding', async () => {
-    const judged = page.waitForResponse(/\/output/);
     await b.run(2);
-    expect(await (await judged).json()).toEqual({ diagnosis: null });
+    await expect(b.output(2)).toContainText('ZeroDivisionError');
     await expect(b.finding(2)).toHaveCount(0);
   });
 
   await b.run(0);
   await expect(b.output(0)).toContainText('CUDNN_STATUS_INTERNAL_ERROR');
   await expect(b.finding(0)).toContainText('a.ipynb holds 10.5 of 11 GiB');
+  await expect(b.finding(2), 'still, now that a later error has one').toHaveCount(0);
   await lab.expectAccessible();
   await page.notebook.save();
   const saved = readFileSync(path.join(server.root, 'b.ipynb'), 'utf8');
@@ -107,7 +107,7 @@ os.abort()`
   await lab.command('gpu-guard:check-kernel');
   const doctor = lab.panel.locator('.jp-GpuGuard-doctor');
   await expect(doctor.getByRole('status').first()).toContainText('b.ipynb:');
-  await expect(doctor).toContainText('580.95.05');
+  await expect(doctor.getByText('580.95.05').first()).toBeInViewport();
   await lab.expectAccessible();
   await context.grantPermissions(['clipboard-read']);
   await button(doctor, 'Copy report').click();

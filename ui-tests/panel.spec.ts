@@ -94,7 +94,7 @@ test('whatever loses work asks first, and all of it works by keyboard', async ({
     await lab.expectAccessible();
     await page.keyboard.press('Enter');
     await button(row, 'Drop model').press('Enter');
-    await lab.dialog.getByLabel('Drop trainer too').check();
+    await lab.dialog.getByLabel('Drop trainer (2 GiB) too, which frees about 2 GiB').check();
     await button(lab.dialog, 'Drop').click();
     await expect(row).toContainText('1.3 GiB');
     await a.run(1);

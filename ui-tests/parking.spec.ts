@@ -68,6 +68,46 @@ test.describe('with an idle policy', () => {
     });
   });
 
+  test.describe('that shuts them down at once', () => {
+    test.use({
+      traits: {
+        'GpuGuard.idle_timeout': 1,
+        'GpuGuard.idle_action': 'shutdown',
+        'GpuGuard.idle_grace': 0
+      }
+    });
+
+    test('a tab that heard nothing catches up, and the notebook says why it is empty', async ({
+      lab,
+      machine,
+      page,
+      server
+    }) => {
+      // As in a laptop that sleeps: no event arrives, and no poll is made that could fail.
+      await page.routeWebSocket('**/api/events/subscribe*', () => undefined);
+      await page.reload();
+      const setHidden = (value: boolean) =>
+        page.evaluate(value => {
+          Object.defineProperty(document, 'hidden', { value, configurable: true });
+          document.dispatchEvent(new Event('visibilitychange'));
+        }, value);
+      const away = 'import os, time\nwhile not os.path.exists("away"):\n    time.sleep(0.1)';
+      const a = await lab.notebook('a.ipynb', [`${hold(4)}\n${away}`]);
+      await a.start(0);
+      await expect.poll(() => machine.usedBytes()).toBeGreaterThan(4 * GIB);
+      await setHidden(true);
+      server.writeFile('away');
+      await expect.poll(() => server.log).toContain('shutdown done');
+
+      await setHidden(false);
+
+      await expect(lab.toast('Idle policy: Shut down a.ipynb.')).toBeVisible();
+      await expect(a.banners.getByText('Its variables are gone.')).toBeVisible();
+      await button(a.banners, 'Dismiss').click();
+      await expect(a.banners).toHaveCount(0);
+    });
+  });
+
   test.describe('that releases', () => {
     test.use({ traits: { 'GpuGuard.idle_timeout': 1, 'GpuGuard.idle_action': 'release' } });
 
@@ -81,7 +121,7 @@ test.describe('with an idle policy', () => {
 
       await page.goto('');
       await button(lab.toast(/Idle policy: .*a\.ipynb/), 'Show').click();
-      await expect(lab.panel.locator('.jp-GpuGuard-journal')).toContainText('5 GiB');
+      await expect(lab.panel.locator('.jp-GpuGuard-journal').getByText('5 GiB')).toBeInViewport();
     });
   });
 });

@@ -28,7 +28,7 @@ export default defineConfig({
   use: {
     actionTimeout: 30_000,
     screenshot: 'only-on-failure',
-    viewport: { width: 1100, height: 760 },
+    viewport: { width: 1280, height: 800 },
     launchOptions: launchOptions()
   },
   projects: [

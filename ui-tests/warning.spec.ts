@@ -11,7 +11,7 @@ test.describe('on two GPUs', () => {
     await expect(a.figure).toHaveText('GPU 0 · 10.3 GiB');
     await expect(a.banners, 'there was room when it started').toHaveCount(0);
 
-    const b = await lab.notebook('b.ipynb', [hold(5), 'print(torch.cuda.device_count())']);
+    let b = await lab.notebook('b.ipynb', [hold(5), 'print(torch.cuda.device_count())']);
     await expect(b.banners).toContainText('a.ipynb holds 10.3 of 11 GiB');
     await lab.expectAccessible();
     await button(b.banners, 'Use GPU 1').click();
@@ -19,6 +19,23 @@ test.describe('on two GPUs', () => {
     await expect(b.banners).toBeHidden();
     await b.run(0);
     expect(await machine.usedBytes(1)).toBe(5 * GIB + 300 * MIB);
+
+    await test.step('a copy that is saved keeps the choice', async () => {
+      await lab.command('docmanager:save-as');
+      await lab.dialog.getByRole('textbox').fill('copy.ipynb');
+      await button(lab.dialog, 'Save').click();
+      await button(lab.dialog, /Discard/).click();
+      const copy = await lab.ready('copy.ipynb');
+      await expect(copy.figure).toHaveText('GPU 1');
+    });
+
+    await test.step('a remedy moves a failed cell, and runs it again', async () => {
+      b = await lab.notebook('c.ipynb', [`${hold(2)}\nprint("it fits")`]);
+      await b.run(0);
+      await button(b.finding(0), 'Use GPU 1 and run again').click();
+      await button(lab.dialog, 'Restart').click();
+      await expect(b.output(0)).toHaveText('it fits');
+    });
 
     await test.step('a later choice asks for a restart', async () => {
       await b.figure.click();
@@ -33,7 +50,7 @@ test.describe('on two GPUs', () => {
       await expect(lab.dialog).toContainText('needs a restart');
       await button(lab.dialog, 'Restart').click();
       await expect(b.figure).toHaveText('No GPU');
-      await expect.poll(() => machine.usedBytes(1)).toBe(0);
+      await expect.poll(() => machine.usedBytes(1)).toBe(5 * GIB + 300 * MIB);
     });
   });
 });
@@ -44,10 +61,23 @@ test('one click releases the holder, in a notebook or a console', async ({ lab, 
   await expect(button(lab.row('a.ipynb'), 'Release ~6 GiB')).toBeVisible();
 
   await lab.command('console:create', { kernelPreference: { name: 'python3' } });
-  const consoleBanner = page.locator('.jp-ConsolePanel .jp-GpuGuard-notice');
-  await expect(consoleBanner).toContainText('a.ipynb holds');
+  const consolePanel = page.locator('.jp-ConsolePanel');
+  const consoleBanner = consolePanel.locator('.jp-GpuGuard-notice');
+  const plain = await lab.notebook('plain.ipynb', ['import json']);
+  await plain.run(0);
+  await expect(plain.figure).toBeVisible();
+  await expect(plain.banners, 'nothing shows that it wants a GPU').toHaveCount(0);
+  await expect(consoleBanner).toHaveCount(0);
 
-  const b = await lab.notebook('b.ipynb', ['import pandas']);
+  await page.getByRole('tab', { name: /^Console/ }).click();
+  await consolePanel
+    .locator('.jp-CodeConsole-promptCell')
+    .getByRole('textbox')
+    .fill('import torch');
+  await page.keyboard.press('Shift+Enter');
+  await expect(consoleBanner.getByText('a.ipynb holds')).toBeVisible();
+
+  const b = await lab.notebook('b.ipynb', ['import torch']);
   await button(b.banners, 'Release a.ipynb').click();
   await expect(b.banners).toHaveCount(0);
   await expect(consoleBanner).toHaveCount(0);

@@ -6,7 +6,6 @@ import { formatBytes } from '../format';
 import { releaseWouldHelp } from '../holders';
 import type { IHost } from '../host';
 import { attempt } from '../notify';
-import { confirmDrop, confirmEndChildren, confirmLoss } from './confirm';
 import { askToAllowPark } from './parking';
 
 export interface IActionCommand {
@@ -17,8 +16,12 @@ export interface IActionCommand {
   labelForCurrent?: string;
   caption: string;
   underWay: (label: string) => string;
-  /** Ask the user what must be asked. `null` calls the action off. */
-  prepare?: (holder: Holder, args: Args) => Promise<ActionRequest | null>;
+  /** It loses work, so its cost is shown first, above a button with this label. */
+  accept?: string;
+  /** What to drop or to end. */
+  choose?: (holder: Holder, args: Args) => ActionRequest;
+  /** The last step before it, which resolves to whether to go on. */
+  prepare?: (holder: Holder) => Promise<boolean>;
 }
 
 /** The words and the questions of each action, by command id. */
@@ -29,7 +32,7 @@ export function actionCommands(host: IHost): Record<string, IActionCommand> {
     label: () => trans.__('Restart…'),
     caption: trans.__('Restart the kernel. Its variables are lost.'),
     underWay: label => trans.__('Restarting %1…', label),
-    prepare: holder => confirmLoss('restart', holder, host)
+    accept: trans.__('Restart')
   };
   return {
     [actionCommand('release')]: {
@@ -48,8 +51,7 @@ export function actionCommands(host: IHost): Record<string, IActionCommand> {
       labelForCurrent: trans.__('Park This Kernel'),
       caption: trans.__('Move all of its GPU memory to host RAM until a cell runs.'),
       underWay: label => trans.__('Parking %1…', label),
-      prepare: async () =>
-        model.preferences?.allow_park || (await askToAllowPark(host)) ? {} : null
+      prepare: async () => model.preferences?.allow_park || askToAllowPark(host)
     },
     [actionCommand('resume')]: {
       action: 'resume',
@@ -63,39 +65,35 @@ export function actionCommands(host: IHost): Record<string, IActionCommand> {
       label: () => trans.__('Drop…'),
       caption: trans.__('Delete it from the kernel.'),
       underWay: label => trans.__('Dropping from %1…', label),
-      prepare: (holder, { names = [], history }) =>
-        confirmDrop(holder, names as string[], history === true, host)
+      accept: trans.__('Drop'),
+      choose: (_, { names = [], history }) => ({ names: names as string[], history: !!history })
     },
     [actionCommand('restart')]: restart,
     [CommandIDs.restartToGrow]: {
       ...restart,
       label: () => trans.__('Restart to Grow on Demand…'),
       caption: trans.__('Restart it so that TensorFlow and JAX take memory only as they need it.'),
-      prepare: async holder => {
-        const request = await confirmLoss('restart', holder, host);
-        const grow = () => model.client.changeKernel(holder.kernel_id!, { grow_on_demand: true });
-        return request && (await attempt(grow(), trans)) ? request : null;
-      }
+      prepare: ({ kernel_id }) =>
+        attempt(model.client.changeKernel(kernel_id!, { grow_on_demand: true }), trans)
     },
     [actionCommand('shutdown')]: {
       action: 'shutdown',
       label: () => trans.__('Shut Down…'),
       caption: trans.__('Shut the kernel down. Its variables are lost.'),
       underWay: label => trans.__('Shutting down %1…', label),
-      prepare: holder => confirmLoss('shutdown', holder, host)
+      accept: trans.__('Shut Down')
     },
     [actionCommand('end')]: {
       action: 'end',
-      label: ({ kernel }) =>
+      label: ({ kernel, jobs }) =>
         kernel
-          ? trans._n('End Child Process…', 'End Child Processes…', kernel.children.length)
+          ? trans._n('End Child Process…', 'End Child Processes…', jobs.length)
           : trans.__('End…'),
       caption: trans.__('Terminate the process. Its unsaved work is lost.'),
       underWay: label => trans.__('Ending %1…', label),
-      prepare: (holder, { pids }) =>
-        holder.kernel
-          ? confirmEndChildren(holder, pids as number[] | undefined, host)
-          : confirmLoss('end', holder, host)
+      accept: trans.__('End'),
+      choose: ({ kernel, jobs }, { pids = kernel && jobs.map(({ pid }) => pid) }) =>
+        pids ? { pids: pids as number[] } : {}
     }
   };
 }

@@ -35,7 +35,7 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
       model.holder((args.holder as string) ?? documents.resolve(args)?.kernel?.holder_id ?? '');
 
     for (const [id, command] of Object.entries(actionCommands(host))) {
-      const { action, label, labelForCurrent = '', caption, underWay, prepare } = command;
+      const { action, label, labelForCurrent = '', caption, accept } = command;
       commands.addCommand(id, {
         caption,
         label: args => {
@@ -48,7 +48,7 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
         },
         execute: async args => {
           // A question must describe the holder as it is now, and a finding may name a new one.
-          if (prepare || !holderOf(args)) {
+          if (accept || !holderOf(args)) {
             await model.refresh();
           }
           const holder = holderOf(args);
@@ -56,24 +56,20 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
             notify(trans.__('It no longer holds any GPU memory.'), 'info', trans);
             return false;
           }
-          const request = prepare ? await prepare(holder, args) : {};
           // The server says which actions may cut in on one that is under way.
-          if (!request || (model.isActingOn(holder.id) && !holder.progress)) {
-            return false;
-          }
-          const done = perform(action, holder, request, underWay(holder.label), host);
-          // Open notebooks are to look as they do after JupyterLab's own commands.
-          if (action === 'restart') {
-            const open = documents.withKernel(holder.kernel_id);
-            await Promise.all(open.map(document => document.followRestart(done)));
-          } else if (action === 'shutdown' && (await done)) {
-            const { kernels, sessions } = app.serviceManager;
-            await Promise.all([kernels.refreshRunning(), sessions.refreshRunning()]);
-          }
-          return done;
+          const isRepeat = model.isActingOn(holder.id) && !(holder.progress && accept);
+          return !isRepeat && perform(command, holder, args, host);
         }
       });
     }
+
+    // Open notebooks are to look as they do after JupyterLab's own commands, in every window.
+    model.acted.connect((_, { action, result }) => {
+      if (action === 'shutdown' && result === 'done') {
+        const { kernels, sessions } = app.serviceManager;
+        void Promise.all([kernels.refreshRunning(), sessions.refreshRunning()]);
+      }
+    });
 
     commands.addCommand(CommandIDs.releaseAll, {
       label: trans.__('Release All Idle Kernels'),

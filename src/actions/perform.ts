@@ -1,27 +1,50 @@
 /** Carries actions out, and reports what each one measurably did. */
 
-import type { Action, ActionRequest, Holder } from '../api/types';
+import { Notification } from '@jupyterlab/apputils';
+import type { ReadonlyPartialJSONObject as Args } from '@lumino/coreutils';
+
+import { reasonOf } from '../api/client';
+import type { Holder } from '../api/types';
 import { formatBytes } from '../format';
 import { isIdleKernel, sum } from '../holders';
 import type { IHost } from '../host';
 import { describeError, notify } from '../notify';
+import type { IActionCommand } from './catalog';
+import { confirmCost } from './confirm';
 
-/** Resolves to whether the action was done. */
+/** Asks what must be asked, again if the answer stops holding. Resolves to whether it was done. */
 export async function perform(
-  action: Action,
+  command: IActionCommand,
   holder: Holder,
-  request: ActionRequest,
-  underWay: string,
-  { model, trans }: IHost
+  args: Args,
+  host: IHost
 ): Promise<boolean> {
-  const id = notify(underWay, 'in-progress', trans);
-  try {
-    const { message } = await model.act(holder.id, action, request);
-    notify(message, 'success', trans, { id });
-    return true;
-  } catch (error) {
-    notify(describeError(error, trans), 'error', trans, { id });
-    return false;
+  const { model, trans } = host;
+  const { action, accept, choose, prepare, underWay } = command;
+  let id: string | undefined;
+  let news: string | undefined;
+  for (;;) {
+    try {
+      const choice = choose?.(model.holder(holder.id) ?? holder, args) ?? {};
+      const request = accept
+        ? await confirmCost({ action, holder, choice, accept, news }, host)
+        : choice;
+      if (!request || (prepare && !(await prepare(holder)))) {
+        return false;
+      }
+      id = notify(underWay(holder.label), 'in-progress', trans);
+      const { message } = await model.act(holder.id, action, request);
+      notify(message, 'success', trans, { id });
+      return true;
+    } catch (error) {
+      // With no notification yet, it was the question itself that could not be put.
+      if (!id || (await reasonOf(error)) !== 'changed') {
+        notify(describeError(error, trans), 'error', trans, { id });
+        return false;
+      }
+      Notification.dismiss(id);
+      [id, news] = [undefined, describeError(error, trans)];
+    }
   }
 }
 

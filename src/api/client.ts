@@ -5,6 +5,7 @@ import type {
   Action,
   ActionRequest,
   CellOutput,
+  Cost,
   DoctorReport,
   Finding,
   History,
@@ -36,6 +37,14 @@ export function statusOf(error: unknown): number | null {
   return error instanceof ServerConnection.ResponseError ? error.response.status : null;
 }
 
+/** The `reason` of a refusal. Jupyter's error keeps only its message. */
+export async function reasonOf(error: unknown): Promise<string | undefined> {
+  if (statusOf(error) === 409) {
+    const { response } = error as ServerConnection.ResponseError;
+    return ((await response.json()) as { reason?: string }).reason;
+  }
+}
+
 /** The REST API. Calls reject with Jupyter's own `ResponseError` or `NetworkError`. */
 export class Client {
   constructor(private readonly _settings: ServerConnection.ISettings) {}
@@ -62,6 +71,10 @@ export class Client {
 
   act(id: string, action: Action, body: ActionRequest): Promise<Outcome> {
     return this.request('POST', `holders/${encode(id)}/${action}`, body);
+  }
+
+  cost(id: string, action: Action, body: ActionRequest): Promise<Cost> {
+    return this.request('POST', `holders/${encode(id)}/${action}`, { ...body, dry_run: true });
   }
 
   kernel(id: string): Promise<Kernel> {
@@ -102,7 +115,8 @@ export class Client {
     const root = URLExt.join(this._settings.baseUrl, 'gpu-guard/api/v1');
     const response = await ServerConnection.makeRequest(`${root}/${path}`, init, this._settings);
     if (!response.ok && response.status !== 304) {
-      throw await ServerConnection.ResponseError.create(response);
+      const { message } = await ServerConnection.ResponseError.create(response.clone());
+      throw new ServerConnection.ResponseError(response, message);
     }
     return response;
   }

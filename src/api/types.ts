@@ -16,7 +16,9 @@ export type GpuChoice = Schemas['GpuChoice'];
 export type KernelChange = Schemas['KernelChange'];
 export type PreferencesChange = Schemas['PreferencesChange'];
 
+export type Cost = Answered<'Cost'>;
 export type DoctorReport = Answered<'DoctorReport'>;
+export type Explanation = Kernel['explanations'][number];
 export type Finding = Answered<'Finding'>;
 export type Gpu = Answered<'Gpu'>;
 export type History = Answered<'History'>;

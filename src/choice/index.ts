@@ -1,43 +1,92 @@
 import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ITranslator } from '@jupyterlab/translation';
 
-import { ask, describeLoss } from '../actions/confirm';
+import { ask } from '../actions/confirm';
 import type { GpuChoice, KernelChange } from '../api/types';
 import { CommandIDs } from '../commands';
 import { createHost, type IHost } from '../host';
-import { attempt, notify } from '../notify';
+import { attempt, describeError, notify } from '../notify';
 import { type IDocument, IDocuments, IGpuGuard } from '../tokens';
 import { showChooser } from './chooser';
 import { describeVisible } from './words';
 
-/** Make a choice for a notebook, and offer the restart that it needs if it comes too late. */
-async function choose(change: KernelChange, document: IDocument, host: IHost): Promise<void> {
+/** Resolves to whether the kernel was restarted. */
+async function offerRestart(document: IDocument, host: IHost): Promise<boolean> {
   const { model, trans } = host;
   const { sessionContext } = document.panel;
-  const kernel = await document.changeKernel(change);
-  if (change.gpus === undefined && change.grow_on_demand === undefined) {
-    return;
+  // A kernel with nothing on a GPU is no holder, and the server has no cost for it.
+  const cost = await model.client
+    .cost(document.kernel?.holder_id ?? '', 'restart', {})
+    .catch(() => null);
+  const busy = sessionContext.session?.kernel?.status === 'busy';
+  const { button } = await ask({
+    title: trans.__('Restart %1?', sessionContext.name),
+    accept: trans.__('Restart'),
+    cancel: trans.__('Later'),
+    paragraphs: [
+      trans.__('The kernel has already set up its GPUs, so this choice needs a restart.'),
+      ...(cost?.consequences ?? [
+        busy && trans.__('It is working right now, and that work will stop.'),
+        trans.__('All of its variables will be lost.')
+      ])
+    ]
+  });
+  if (button.accept) {
+    await sessionContext.restartKernel();
   }
-  if (kernel.needs_restart) {
-    await model.refresh();
-    const holder = model.holder(kernel.holder_id);
-    const { button } = await ask({
-      title: trans.__('Restart %1?', sessionContext.name),
-      accept: trans.__('Restart'),
-      cancel: trans.__('Later'),
-      paragraphs: [
-        trans.__('The kernel has already set up its GPUs, so this choice needs a restart.'),
-        holder?.state === 'busy' && trans.__('It is working right now, and that work will stop.'),
-        await describeLoss(holder, host)
-      ]
-    });
-    if (button.accept) {
-      await sessionContext.restartKernel();
+  return button.accept;
+}
+
+/** Says what came of a choice that had to wait for a cell, without a dialog that nobody expects. */
+function followPending(document: IDocument, host: IHost): void {
+  const { trans } = host;
+  const { name } = document.panel.sessionContext;
+  const id = notify(
+    trans.__(
+      '%1: this takes effect when the running cell ends, unless that uses a GPU first.',
+      name
+    ),
+    'info',
+    trans
+  );
+  document.changed.connect(function onChanged() {
+    if (!document.kernel?.choice_pending) {
+      document.changed.disconnect(onChanged);
+      if (document.kernel?.needs_restart) {
+        const restart = {
+          label: trans.__('Restart…'),
+          callback: () => void offerRestart(document, host)
+        };
+        const message = trans.__('%1 has set up its GPUs, so your choice needs a restart.', name);
+        notify(message, 'warning', trans, { id, sticky: true, actions: [restart] });
+      }
     }
-  } else if (change.gpus !== undefined) {
-    notify(`${sessionContext.name}: ${describeVisible(kernel, host)}`, 'success', trans);
-  } else if (change.grow_on_demand) {
-    notify(trans.__('%1 now grows on demand.', sessionContext.name), 'success', trans);
+  });
+}
+
+/** Make a choice for a notebook. Resolves to whether its next cell will run with it. */
+async function choose(change: KernelChange, document: IDocument, host: IHost): Promise<boolean> {
+  const { trans } = host;
+  const { name } = document.panel.sessionContext;
+  try {
+    const kernel = await document.changeKernel(change);
+    if (change.gpus === undefined && change.grow_on_demand === undefined) {
+      return true;
+    }
+    if (kernel.needs_restart) {
+      return await offerRestart(document, host);
+    }
+    if (kernel.choice_pending) {
+      followPending(document, host);
+    } else if (change.gpus !== undefined) {
+      notify(`${name}: ${describeVisible(kernel, host)}`, 'success', trans);
+    } else if (change.grow_on_demand) {
+      notify(trans.__('%1 now grows on demand.', name), 'success', trans);
+    }
+    return !kernel.choice_pending;
+  } catch (error) {
+    notify(describeError(error, trans), 'error', trans);
+    return false;
   }
 }
 
@@ -56,14 +105,12 @@ export const choicePlugin: JupyterFrontEndPlugin<void> = {
       execute: async args => {
         const document = documents.resolve(args);
         if (!document?.kernel) {
-          return;
+          return false;
         }
         const change = args.gpus
           ? { gpus: args.gpus as GpuChoice }
           : await showChooser(document.panel.sessionContext.name, document.kernel, host);
-        if (change) {
-          await attempt(choose(change, document, host), trans);
-        }
+        return !!change && choose(change, document, host);
       }
     });
 
@@ -75,7 +122,7 @@ export const choicePlugin: JupyterFrontEndPlugin<void> = {
       execute: args => {
         const document = documents.resolve(args);
         const on = (args.on as boolean | undefined) ?? !document?.kernel?.grow_on_demand;
-        return document && attempt(choose({ grow_on_demand: on }, document, host), trans);
+        return document && choose({ grow_on_demand: on }, document, host);
       }
     });
 

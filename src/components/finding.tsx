@@ -17,10 +17,18 @@ export interface IFindingProps extends Omit<INoticeProps, 'summary'> {
   finding: Finding;
   /** The button for a remedy, or `null` where it has none. Advice and commands need none. */
   offer?: (remedy: Remedy) => IOffer | null;
+  /** A button that comes before the remedies. */
+  lead?: ReactNode;
 }
 
 /** A finding: its sentence, its remedies, and its evidence on request. Children join the buttons. */
-export function FindingNotice({ finding, offer, children, ...notice }: IFindingProps): JSX.Element {
+export function FindingNotice({
+  finding,
+  offer,
+  lead,
+  children,
+  ...notice
+}: IFindingProps): JSX.Element {
   const { trans } = useHost();
   const [detailed, setDetailed] = useState(false);
   const [applying, setApplying] = useState(false);
@@ -49,6 +57,7 @@ export function FindingNotice({ finding, offer, children, ...notice }: IFindingP
     <Notice summary={finding.summary} {...notice}>
       {shownWritten.map(writtenRemedy)}
       <Buttons>
+        {lead}
         {shownOffers.map(button)}
         {details.some(list => list.length) && (
           <QuietButton aria-expanded={detailed} onClick={() => setDetailed(!detailed)}>

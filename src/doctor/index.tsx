@@ -51,7 +51,7 @@ export const doctorPlugin: JupyterFrontEndPlugin<void> = {
         )}
       </div>
     ));
-    const section = new Section(panel, trans.__('Doctor'), view, { collapsed: true });
+    const section = new Section(panel, trans.__('Doctor'), view, { collapsed: true, share: 6 });
     app.shell.currentChanged?.connect(view.update, view);
     documents.forEach(document => view.follow(document.changed));
 

@@ -2,10 +2,11 @@ import type { ISessionContext } from '@jupyterlab/apputils';
 import { CodeCell } from '@jupyterlab/cells';
 import type { ConsolePanel } from '@jupyterlab/console';
 import { NotebookActions, type NotebookPanel } from '@jupyterlab/notebook';
+import type { Contents } from '@jupyterlab/services';
 import type { ITranslator } from '@jupyterlab/translation';
 import { Signal } from '@lumino/signaling';
 
-import type { Kernel, KernelChange } from '../api/types';
+import type { JournalEntry, Kernel, KernelChange } from '../api/types';
 import type { IDocument, IGpuGuard } from '../tokens';
 
 abstract class Document<Panel extends NotebookPanel | ConsolePanel> implements IDocument {
@@ -22,6 +23,7 @@ abstract class Document<Panel extends NotebookPanel | ConsolePanel> implements I
     panel.sessionContext.kernelChanged.connect(this._refresh, this);
     panel.sessionContext.connectionStatusChanged.connect(this._onConnectionStatus, this);
     _model.kernelChanged.connect(this._onNews, this);
+    _model.acted.connect((...news) => void this._onActed(...news), this);
     _model.connected.connect(this._refresh, this);
     panel.disposed.connect(() => Signal.clearData(this));
     this._refresh();
@@ -39,12 +41,18 @@ abstract class Document<Panel extends NotebookPanel | ConsolePanel> implements I
     return this._inTurn(() => this._model.client.changeKernel(id, change));
   }
 
-  async followRestart(restart: Promise<boolean>): Promise<void> {
-    // The old kernel may never answer these, which would leave their cells running for good.
-    const requests = this.codeCells().map(cell => cell.outputArea.future);
+  focus(): void {
+    this.panel.activate();
+  }
+
+  /** JupyterLab does not notice a restart that it has not asked for itself. */
+  private async _onActed(_: IGpuGuard, entry: JournalEntry): Promise<void> {
     const kernel = this.panel.sessionContext.session?.kernel;
-    if ((await restart) && kernel && !kernel.isDisposed) {
-      requests.forEach(request => request?.dispose());
+    if (entry.action === 'restart' && entry.result === 'done' && kernel?.id === entry.kernel_id) {
+      // The old kernel will never answer these, which would leave their cells running for good.
+      for (const { outputArea } of this.codeCells()) {
+        outputArea.future?.dispose();
+      }
       await kernel.reconnect();
       // JupyterLab shows the status as unknown until the kernel has executed something.
       kernel.requestExecute({ code: '', silent: true, stop_on_error: false });
@@ -99,6 +107,8 @@ export class NotebookDocument extends Document<NotebookPanel> {
   constructor(
     panel: NotebookPanel,
     model: IGpuGuard,
+    contents: Contents.IManager,
+    isOpen: (path: string) => boolean,
     private readonly _translator: ITranslator
   ) {
     super(panel, model);
@@ -108,6 +118,30 @@ export class NotebookDocument extends Document<NotebookPanel> {
         this.cellFinished.emit(cell);
       }
     }, this);
+    // Save As writes a copy and opens that, with a kernel of its own.
+    let saving = false;
+    panel.context.saveState.connect((_, state) => (saving = state === 'started'), this);
+    contents.fileChanged.connect((_, { type, newValue }) => {
+      const path = newValue?.path;
+      if (
+        saving &&
+        type === 'save' &&
+        path?.endsWith('.ipynb') &&
+        path !== panel.context.path &&
+        !isOpen(path)
+      ) {
+        this.changeKernel({ saved_as: path }).catch(() => undefined);
+      }
+    }, this);
+  }
+
+  override focus(cell?: CodeCell): void {
+    const index = cell ? this.panel.content.widgets.indexOf(cell) : -1;
+    if (index >= 0) {
+      this.panel.content.activeCellIndex = index;
+    }
+    super.focus();
+    this.panel.content.activeCell?.node.focus({ preventScroll: true });
   }
 
   codeCells(): CodeCell[] {

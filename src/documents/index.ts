@@ -22,13 +22,14 @@ export const documentsPlugin: JupyterFrontEndPlugin<IDocuments> = {
   ): IDocuments => {
     const trackers = [notebooks, consoles].filter(tracker => tracker !== null);
     const documents = new Map<Widget | null, IDocument>();
+    const isOpen = (path: string) => !!notebooks?.find(({ context }) => context.path === path);
 
     function of(panel: NotebookPanel | ConsolePanel): IDocument {
       let document = documents.get(panel);
       if (!document) {
         document =
           panel instanceof NotebookPanel
-            ? new NotebookDocument(panel, model, translator)
+            ? new NotebookDocument(panel, model, app.serviceManager.contents, isOpen, translator)
             : new ConsoleDocument(panel, model);
         documents.set(panel, document);
         panel.disposed.connect(() => documents.delete(panel));
@@ -42,7 +43,6 @@ export const documentsPlugin: JupyterFrontEndPlugin<IDocuments> = {
         args.document === undefined
           ? documents.get(app.shell.currentWidget)
           : [...documents.values()].find(({ panel }) => panel.id === args.document),
-      withKernel: id => [...documents.values()].filter(({ kernelId }) => kernelId === id),
       forEach(callback) {
         const visit = (panel: NotebookPanel | ConsolePanel) => callback(of(panel));
         for (const tracker of trackers) {

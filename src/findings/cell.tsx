@@ -1,33 +1,26 @@
 import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
 import type { CodeCell } from '@jupyterlab/cells';
-import { isError, isStream } from '@jupyterlab/nbformat';
 import { ITranslator } from '@jupyterlab/translation';
+import { Debouncer } from '@lumino/polling';
+import { Signal } from '@lumino/signaling';
 import type { PanelLayout } from '@lumino/widgets';
 import React from 'react';
 
-import type { Finding } from '../api/types';
+import type { Explanation } from '../api/types';
+import { TextButton } from '../components/buttons';
 import { FindingNotice } from '../components/finding';
 import { View } from '../components/view';
 import { createHost, type IHost } from '../host';
 import { type IDocument, IDocuments, IGpuGuard } from '../tokens';
+import { placeOf } from './placing';
+import { reportPrinted } from './printed';
 import { offerRemedy } from './remedies';
 
-/** Half of what the server takes, which is far more than any error needs. */
-const MOST_CHARACTERS = 32_768;
+const SETTLE_MS = 50;
 
-/** The end of what a cell printed, then its error. Results and displays are left out. */
-function tailOf({ model: { outputs } }: CodeCell): string {
-  let tail = '';
-  for (let index = outputs.length - 1; index >= 0 && tail.length < MOST_CHARACTERS; index--) {
-    const model = outputs.get(index);
-    const output = ['stream', 'error'].includes(model.type) ? model.toJSON() : null;
-    if (output && isError(output)) {
-      tail = `\n${[...output.traceback, `${output.ename}: ${output.evalue}`].join('\n')}${tail}`;
-    } else if (output && isStream(output)) {
-      tail = [output.text].flat().join('') + tail;
-    }
-  }
-  return tail.slice(-MOST_CHARACTERS);
+function dismiss(document: IDocument, { id }: Explanation): void {
+  // If this fails, the worst outcome is that the explanation stays.
+  document.changeKernel({ explanation_dismissed: id }).catch(() => undefined);
 }
 
 /** A widget beside the cell's output and not part of it, so it is never saved. */
@@ -35,32 +28,55 @@ class CellFinding extends View {
   constructor(
     host: IHost,
     document: IDocument,
-    private readonly _cell: CodeCell
+    private readonly _cell: CodeCell,
+    public explanation: Explanation
   ) {
-    super(
-      host,
-      () =>
-        this._finding && (
-          <FindingNotice
-            tone="warning"
-            finding={this._finding}
-            offer={remedy => offerRemedy(remedy, document, host, _cell)}
-            onDismiss={() => this.dispose()}
-          />
-        )
-    );
+    super(host, () => {
+      const { finding } = this.explanation;
+      const runAgain = () => {
+        document.focus(_cell);
+        void document.run([_cell]);
+      };
+      return (
+        <FindingNotice
+          tone={finding.shortage?.over ? 'info' : 'warning'}
+          finding={finding}
+          offer={remedy => offerRemedy(remedy, document, host, _cell)}
+          lead={
+            finding.shortage?.over && (
+              <TextButton primary onClick={runAgain}>
+                {host.trans.__('Run again')}
+              </TextButton>
+            )
+          }
+          onDismiss={() => dismiss(document, this.explanation)}
+        />
+      );
+    });
     this.addClass('jp-GpuGuard-cellFinding');
     // Running the cell again clears its outputs too.
-    _cell.model.outputs.changed.connect(outputs => outputs.length || this.dispose(), this);
+    _cell.model.outputs.changed.connect(
+      outputs => outputs.length || dismiss(document, this.explanation),
+      this
+    );
     _cell.disposed.connect(this.dispose, this);
   }
 
-  async present(finding: Finding): Promise<void> {
-    this._finding = finding;
+  /** `reveal` scrolls to it if the user is looking at the cell, whose traceback may be long. */
+  async attach(reveal: boolean): Promise<void> {
     // A cell that has never been scrolled to has yet to lay out its input and output.
     await this._cell.ready;
     if (!this.isDisposed) {
       (this._cell.layout as PanelLayout).addWidget(this);
+      const { top, bottom } = this._cell.node.getBoundingClientRect();
+      if (reveal && top < window.innerHeight && bottom > 0) {
+        new ResizeObserver(([entry], observer) => {
+          if (entry!.contentRect.height) {
+            observer.disconnect();
+            this.node.scrollIntoView({ block: 'nearest' });
+          }
+        }).observe(this.node);
+      }
     }
   }
 
@@ -70,27 +86,70 @@ class CellFinding extends View {
     }
     super.dispose();
   }
-
-  private _finding: Finding | null = null;
 }
 
-async function explain(cell: CodeCell, document: IDocument, host: IHost): Promise<void> {
-  const { client, connection, settings } = host.model;
-  const { kernelId } = document;
-  const text = settings.explainErrors && connection === 'connected' && tailOf(cell);
-  if (!text || !kernelId) {
-    return;
+/** Keeps each of the server's explanations under its cell, wherever that cell goes. */
+class CellFindings {
+  constructor(
+    private readonly _host: IHost,
+    private readonly _document: IDocument
+  ) {
+    _document.changed.connect(this._place, this);
+    _document.sourceChanged.connect(() => void this._placeSoon.invoke(), this);
+    _document.cellFinished.connect(this._onCellFinished, this);
+    _document.panel.disposed.connect(() => Signal.clearData(this));
+    this._place();
   }
-  // Made before asking, so that it sees the cell being run again in the meantime.
-  const widget = new CellFinding(host, document, cell);
-  const source = cell.model.sharedModel.getSource().slice(0, MOST_CHARACTERS);
-  // Nobody asked for this, so a failure is not worth an interruption.
-  const answer = await client.explainOutput(kernelId, { text, source }).catch(() => null);
-  if (answer?.diagnosis) {
-    await widget.present(answer.diagnosis);
-  } else {
-    widget.dispose();
+
+  private _onCellFinished(_: IDocument, cell: CodeCell): void {
+    this._ranHere.add(cell.model.id);
+    this._place();
+    reportPrinted(cell, this._document, this._host);
   }
+
+  private _place(): void {
+    const { kernel, panel } = this._document;
+    if (kernel && kernel.holder_id !== this._launch) {
+      this._ranHere = this._launch ? new Set() : this._ranHere;
+      this._launch = kernel.holder_id;
+    }
+    const wanted = this._host.model.settings.explainErrors && !panel.isDisposed;
+    const explanations = (wanted && kernel?.explanations) || [];
+    const cells = explanations.length ? this._document.codeCells() : [];
+    const facts = cells.map(({ model }) => ({
+      source: model.sharedModel.getSource(),
+      executionCount: model.executionCount,
+      ranHere: this._ranHere.has(model.id) || model.executionState === 'running'
+    }));
+    const placed = new Map(explanations.map(each => [cells[placeOf(each, facts)], each]));
+    for (const [cell, widget] of this._widgets) {
+      if (widget.isDisposed || !placed.has(cell)) {
+        widget.dispose();
+        this._widgets.delete(cell);
+      }
+    }
+    placed.forEach((explanation, cell) => cell && this._show(explanation, cell));
+  }
+
+  private _show(explanation: Explanation, cell: CodeCell): void {
+    const shown = this._widgets.get(cell);
+    if (shown) {
+      shown.explanation = explanation;
+      shown.update();
+    } else {
+      const widget = new CellFinding(this._host, this._document, cell, explanation);
+      this._widgets.set(cell, widget);
+      void widget.attach(this._ranHere.has(cell.model.id) && this._revealed !== explanation.id);
+      this._revealed = explanation.id;
+    }
+  }
+
+  private _launch: string | null = null;
+  /** The ids of cells, which stay the same when a cell is moved. */
+  private _ranHere = new Set<string>();
+  private _revealed: string | null = null;
+  private readonly _placeSoon = new Debouncer(() => this._place(), SETTLE_MS);
+  private readonly _widgets = new Map<CodeCell, CellFinding>();
 }
 
 export const cellFindingsPlugin: JupyterFrontEndPlugin<void> = {
@@ -100,8 +159,6 @@ export const cellFindingsPlugin: JupyterFrontEndPlugin<void> = {
   requires: [IGpuGuard, IDocuments, ITranslator],
   activate: (app, model: IGpuGuard, documents: IDocuments, translator: ITranslator) => {
     const host = createHost(app, model, translator);
-    documents.forEach(document => {
-      document.cellFinished.connect((_, cell) => void explain(cell, document, host));
-    });
+    documents.forEach(document => new CellFindings(host, document));
   }
 };

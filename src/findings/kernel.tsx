@@ -1,4 +1,5 @@
 import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
+import { PageConfig, Time } from '@jupyterlab/coreutils';
 import { ITranslator } from '@jupyterlab/translation';
 import React, { useEffect, useState } from 'react';
 
@@ -8,6 +9,7 @@ import { FindingNotice } from '../components/finding';
 import { Notice } from '../components/notice';
 import { Banner } from '../documents/banner';
 import { createHost, useHost } from '../host';
+import { isUnrequested } from '../journal/words';
 import { attempt } from '../notify';
 import { type IDocument, IDocuments, IGpuGuard } from '../tokens';
 import { offerRemedy } from './remedies';
@@ -23,7 +25,7 @@ function Diagnosis({ document, finding, crashed }: IProps & { crashed: boolean }
   const { trans } = host;
   return (
     <FindingNotice
-      tone={crashed ? 'error' : 'warning'}
+      tone={finding.shortage?.over ? 'info' : crashed ? 'error' : 'warning'}
       heading={crashed ? trans.__('The kernel died.') : trans.__('This will run on the CPU.')}
       finding={finding}
       offer={remedy => offerRemedy(remedy, document, host)}
@@ -68,6 +70,30 @@ function Overridden(): JSX.Element | null {
   );
 }
 
+/** The notebook's next kernel starts empty, which would be a riddle. */
+function ShutDown({ document }: { document: IDocument }): JSX.Element | null {
+  const { model, trans } = useHost();
+  const { path } = document.panel.sessionContext;
+  const key = `jupyter-gpu-guard:shutdown-seen:v1:${PageConfig.getBaseUrl()}:${path}`;
+  const [seen, setSeen] = useState(() => localStorage.getItem(key));
+  const last = model.journal.findLast(
+    entry => entry.result === 'done' && entry.paths.includes(path)
+  );
+  return last?.action === 'shutdown' && isUnrequested(last) && last.id !== seen ? (
+    <Notice
+      tone="warning"
+      summary={trans.__(
+        "The idle policy shut this notebook's kernel down at %1. Its variables are gone.",
+        Time.format(last.at)
+      )}
+      onDismiss={() => {
+        localStorage.setItem(key, last.id);
+        setSeen(last.id);
+      }}
+    />
+  ) : null;
+}
+
 function KernelNews({ document, kernel }: { document: IDocument; kernel: Kernel }): JSX.Element {
   const { model } = useHost();
   const { crashed, diagnosis, waiting } = kernel;
@@ -97,7 +123,12 @@ export const kernelFindingsPlugin: JupyterFrontEndPlugin<void> = {
       new Banner(host, document, () => {
         const { kernel } = document;
         // The key forgets what was dismissed when the kernel is launched again.
-        return kernel && <KernelNews key={kernel.holder_id} document={document} kernel={kernel} />;
+        return (
+          <>
+            <ShutDown document={document} />
+            {kernel && <KernelNews key={kernel.holder_id} document={document} kernel={kernel} />}
+          </>
+        );
       }).follow(model.changed);
     });
   }

@@ -10,7 +10,7 @@ import type { IDocument } from '../tokens';
 
 /**
  * The button for a remedy of a finding about a document. Under the `cell` that failed, a remedy
- * that makes room and leaves the kernel's other variables alone also runs that cell again.
+ * that makes room, or moves the notebook to where there is some, also runs that cell again.
  */
 export function offerRemedy(
   remedy: Remedy,
@@ -22,7 +22,12 @@ export function offerRemedy(
   const isOwn = remedy.holder === null || remedy.holder === document.kernel?.holder_id;
   const run = (id: string, args: Args, label = remedy.label): IOffer | null => {
     const all = { ...args, document: document.panel.id };
-    return commands.hasCommand(id) ? { label, apply: () => commands.execute(id, all) } : null;
+    const apply = () => {
+      // Or the next Shift+Enter would press the button again.
+      document.focus(cell);
+      return commands.execute(id, all);
+    };
+    return commands.hasCommand(id) ? { label, apply } : null;
   };
   const andRunAgain = (offer: IOffer | null): IOffer | null =>
     offer && cell
@@ -35,7 +40,7 @@ export function offerRemedy(
 
   switch (remedy.kind) {
     case 'use_gpu':
-      return run(CommandIDs.chooseGpus, { gpus: [gpu] });
+      return andRunAgain(run(CommandIDs.chooseGpus, { gpus: [gpu] }));
     case 'grow_on_demand':
       return isOwn
         ? run(CommandIDs.growOnDemand, { on: true })

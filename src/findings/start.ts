@@ -1,7 +1,6 @@
 import { Signal } from '@lumino/signaling';
 
 import type { Finding } from '../api/types';
-import { isIdleKernel } from '../holders';
 import type { IDocument, IGpuGuard } from '../tokens';
 import { importsGpuFramework } from './imports';
 
@@ -21,7 +20,10 @@ export class StartWarning {
   }
 
   get shown(): Finding | null {
-    return this._shownForLaunch ? this._standing : null;
+    // A failed cell's own explanation says the same, and its remedies run the cell again.
+    const explanations = this._model.settings.explainErrors && this._document.kernel?.explanations;
+    const repeated = (explanations || []).some(({ finding }) => finding.shortage?.over === false);
+    return this._shownForLaunch && !repeated ? this._standing : null;
   }
 
   dismiss(): void {
@@ -41,10 +43,6 @@ export class StartWarning {
     if (!this._standing || kernel?.holder_id !== this._shownForLaunch) {
       this.dismiss();
     }
-    if (this._standing && !kernel?.warning_seen) {
-      // Whether the holders that it blames are idle is in the state, which may be seconds old.
-      void this._model.refresh();
-    }
     this._markedSeen = false;
     this._judge();
   }
@@ -52,7 +50,7 @@ export class StartWarning {
   private _judge(): void {
     const { kernel } = this._document;
     const warning = this._standing;
-    if (warning && kernel && !kernel.warning_seen && !this._markedSeen && this._matters(warning)) {
+    if (warning && kernel && !kernel.warning_seen && !this._markedSeen && this._wantsGpu()) {
       this._shownForLaunch = kernel.holder_id;
       this._markedSeen = true;
       // If this fails, the worst outcome is the same warning after a reload.
@@ -61,11 +59,10 @@ export class StartWarning {
     }
   }
 
-  private _matters(warning: Finding): boolean {
+  private _wantsGpu(): boolean {
     const document = this._document;
     return (
       !!document.kernel?.wants_gpu ||
-      warning.holders.some(id => isIdleKernel(this._model.holder(id))) ||
       document.codeCells().some(cell => importsGpuFramework(cell.model.sharedModel.getSource()))
     );
   }

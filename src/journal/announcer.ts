@@ -5,6 +5,7 @@ import type { JournalEntry } from '../api/types';
 import { CommandIDs } from '../commands';
 import type { IHost } from '../host';
 import { notify } from '../notify';
+import { isUnrequested, summarizeNews } from './words';
 
 /** Tells the user, once, what the idle policy and the Hub did or are about to do. */
 export class Announcer {
@@ -65,58 +66,40 @@ export class Announcer {
   /** However much happens while the user is away, it takes one notification. */
   private _showActions(entries: JournalEntry[]): void {
     const { commands, trans } = this._host;
-    const last = entries.at(-1);
-    if (!last) {
+    if (!entries.length) {
       return;
     }
     const unread = this._unread;
-    const count =
-      entries.length + (unread && Notification.manager.has(unread.id) ? unread.count : 0);
-    const message =
-      count === 1
-        ? `${describeWhy(last, this._host)}: ${last.message}`
-        : trans._n(
-            'GPU Guard acted on your idle kernels %1 time while you were away.',
-            'GPU Guard acted on your idle kernels %1 times while you were away.',
-            count
-          );
+    const all = [
+      ...(unread && Notification.manager.has(unread.id) ? unread.entries : []),
+      ...entries
+    ];
     const show = {
       label: trans.__('Show'),
       callback: () => void commands.execute(CommandIDs.showJournal)
     };
-    const id = notify(message, 'info', trans, { id: unread?.id, sticky: true, actions: [show] });
-    this._unread = { id, count };
+    const id = notify(summarizeNews(all, trans), 'info', trans, {
+      id: unread?.id,
+      sticky: true,
+      actions: [show]
+    });
+    this._unread = { id, entries: all };
   }
 
   private _askForConsent(): void {
     const { model, trans } = this._host;
-    if (model.preferences?.idle_policy?.needs_consent) {
+    if (model.preferences?.idle_policy?.needs_consent && !this._consent) {
       const occasion = trans.__('This server would like to park your kernels when they are idle.');
       const review = {
         label: trans.__('Review…'),
         callback: () => void askToAllowPark(this._host, occasion)
       };
-      this._consent = notify(occasion, 'info', trans, { id: this._consent, actions: [review] });
+      this._consent = notify(occasion, 'info', trans, { actions: [review] });
     }
   }
 
   private _consent?: string;
   private _journal: readonly JournalEntry[] | null = null;
-  private _unread: { id: string; count: number } | null = null;
+  private _unread: { id: string; entries: JournalEntry[] } | null = null;
   private readonly _notices = new Map<string, { id: string; entry: string }>();
-}
-
-function isUnrequested({ why }: JournalEntry): boolean {
-  return why === 'idle_policy' || why === 'hub_request';
-}
-
-export function describeWhy({ why, actor }: JournalEntry, { trans }: IHost): string {
-  switch (why) {
-    case 'idle_policy':
-      return trans.__('Idle policy');
-    case 'cell':
-      return trans.__('A cell was run');
-    default:
-      return trans.__('Asked by %1', actor);
-  }
 }

@@ -11,11 +11,12 @@ import { formatFacts } from '../format';
 import { createHost, useHost } from '../host';
 import { Section } from '../panel/section';
 import { IGpuGuard, IGpuGuardPanel } from '../tokens';
-import { Announcer, describeWhy } from './announcer';
+import { Announcer } from './announcer';
+import { describeEntry, describeWhy } from './words';
 
-const Journal = memo(function Journal({ entries }: { entries: readonly JournalEntry[] }) {
-  const host = useHost();
-  const { trans } = host;
+const Journal = memo(function Journal(props: { entries: readonly JournalEntry[]; user?: string }) {
+  const { entries, user } = props;
+  const { trans } = useHost();
   if (!entries.length) {
     return <p className="jp-GpuGuard-placeholder">{trans.__('Nothing has been done yet.')}</p>;
   }
@@ -23,12 +24,11 @@ const Journal = memo(function Journal({ entries }: { entries: readonly JournalEn
     <ul className="jp-GpuGuard-journal">
       {[...entries].reverse().map(entry => (
         <li key={entry.id}>
-          <p>{entry.message}</p>
+          <p>{describeEntry(entry, trans)}</p>
           <p className="jp-GpuGuard-muted">
             {formatFacts([
               Time.format(entry.at),
-              describeWhy(entry, host),
-              entry.result === 'failed' && trans.__('failed'),
+              describeWhy(entry, user, trans),
               entry.result === 'dry_run' && trans.__('dry run')
             ])}
           </p>
@@ -46,8 +46,13 @@ export const journalPlugin: JupyterFrontEndPlugin<void> = {
   activate: (app, model: IGpuGuard, panel: SidePanel, translator: ITranslator) => {
     const host = createHost(app, model, translator);
     const { commands, trans } = host;
-    const view = new View(host, () => <Journal entries={model.journal} />).follow(model.changed);
-    const section = new Section(panel, trans.__('Recent Actions'), view, { collapsed: true });
+    const view = new View(host, () => (
+      <Journal entries={model.journal} user={app.serviceManager.user.identity?.username} />
+    )).follow(model.changed);
+    const section = new Section(panel, trans.__('Recent Actions'), view, {
+      collapsed: true,
+      share: 2
+    });
 
     commands.addCommand(CommandIDs.showJournal, {
       label: trans.__('Show Recent GPU Actions'),

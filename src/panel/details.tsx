@@ -1,7 +1,7 @@
 import type { TranslationBundle } from '@jupyterlab/translation';
 import { deleteIcon, stopIcon } from '@jupyterlab/ui-components';
 import type { ReadonlyPartialJSONObject as Args } from '@lumino/coreutils';
-import React, { type ReactNode, useEffect, useState } from 'react';
+import React, { type ReactNode, useEffect, useReducer, useState } from 'react';
 
 import type { Holder, HolderDetails, Part } from '../api/types';
 import { actionCommand } from '../commands';
@@ -10,22 +10,30 @@ import { formatBytes, formatFacts } from '../format';
 import { useHost } from '../host';
 import { describeError } from '../notify';
 
+const RETRY_MS = 2000;
+
 /** The holder's details, or why they are missing. Read again whenever the holder changes. */
 function useDetails(holder: Holder, acting: boolean): HolderDetails | string {
   const { model, trans } = useHost();
   const [details, setDetails] = useState<HolderDetails | string>(trans.__('Looking…'));
+  const [retries, retry] = useReducer((count: number) => count + 1, 0);
   useEffect(() => {
     let wanted = !acting;
+    let timer: number | undefined;
     if (wanted) {
       void model.client
         .holder(holder.id)
-        .catch(error => describeError(error, trans))
+        .catch(error => {
+          timer = window.setTimeout(retry, RETRY_MS);
+          return describeError(error, trans);
+        })
         .then(answer => wanted && setDetails(answer));
     }
     return () => {
       wanted = false;
+      clearTimeout(timer);
     };
-  }, [holder, acting, model, trans]);
+  }, [holder, acting, retries, model, trans]);
   return details;
 }
 
@@ -121,7 +129,7 @@ interface IListProps {
 function Processes({ holder, details, acting }: IListProps): JSX.Element {
   const { commands, trans } = useHost();
   const mayEnd = (pid: number) =>
-    holder.actions.includes('end') && holder.kernel?.children.some(child => child.pid === pid);
+    holder.actions.includes('end') && holder.jobs.some(job => job.pid === pid);
   return (
     <>
       {details.processes.length > 0 && <h5>{trans.__('Processes')}</h5>}

@@ -67,7 +67,9 @@ export const panelPlugin: JupyterFrontEndPlugin<SidePanel> = {
       execute: () => {
         app.shell.activateById(panel.id);
         section.expand();
+        // The palette gives the focus back to where it was as it closes.
         memory.node.focus();
+        requestAnimationFrame(() => memory.node.focus());
       }
     });
     commands.addCommand(CommandIDs.openSettings, {

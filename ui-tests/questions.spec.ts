@@ -1,0 +1,89 @@
+/** What a question says is what is done, and the panel's parts can be seen. */
+
+import { expect, test } from './support/fixtures';
+import { allocate, button, hold, Lab } from './support/lab';
+
+test('a question shows all that would go, and is asked again when that changes', async ({
+  context,
+  lab,
+  page,
+  server
+}) => {
+  const a = await lab.notebook('a.ipynb', [
+    `import torch\n${allocate('p', 1 / 16)}\n${allocate('rest', 2)}\nmodel = [p, rest]\ndel rest\nmodel`,
+    hold(1),
+    'import signal, time\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\ntime.sleep(600)'
+  ]);
+  await a.run(0);
+  await lab.showPanel();
+  const row = lab.row('a.ipynb');
+
+  await test.step('an opened row gets over a network error', async () => {
+    await expect(row).toContainText('idle');
+    await page.route('**/v1/holders/*', route => route.abort());
+    await button(row, 'Details of a.ipynb').click();
+    await expect(row.getByText('The Jupyter server did not answer.')).toBeVisible();
+    await page.unrouteAll();
+    lab.errors.length = 0;
+  });
+
+  await test.step('a loop variable does not take the model along unseen', async () => {
+    await button(row, 'Drop p').click();
+    await expect(lab.dialog.getByText('That frees nothing.')).toBeVisible();
+    await lab.dialog
+      .getByLabel('Drop model (2.1 GiB), the history too, which frees about 2.1 GiB')
+      .check();
+    await button(lab.dialog, 'Drop').click();
+    await expect(lab.toast(/Dropped p, model, the history.*freed 2.1 GiB/)).toBeVisible();
+  });
+
+  const second = await context.newPage();
+  const other = new Lab(second, server);
+  await second.goto(`${server.url}/lab/workspaces/other/tree/a.ipynb?token=${server.token}`);
+  const there = await other.ready('a.ipynb');
+
+  await test.step('a cell starts in another window while the question is open', async () => {
+    await lab.choose('a.ipynb', 'Restart…');
+    await expect(lab.dialog).toContainText('All of its variables will be lost.');
+    await there.run(1);
+    await there.start(2);
+    await expect(row).toContainText('running');
+    await button(lab.dialog, 'Restart').click();
+    await expect(lab.dialog.getByText('a.ipynb has changed since you were asked.')).toBeVisible();
+    await expect(lab.dialog.getByText('that work will stop')).toBeVisible();
+    await button(lab.dialog, 'Restart').click();
+    await expect(row).toBeHidden();
+    await expect(there.cell(2).locator('.jp-InputArea-prompt')).not.toContainText('*');
+    await second.close();
+  });
+
+  await test.step('Recent Actions and Doctor have room, also after a reload', async () => {
+    const [journal, doctor] = ['journal', 'doctor'].map(name =>
+      lab.panel.locator('.jp-GpuGuard-section', { has: page.locator(`.jp-GpuGuard-${name}`) })
+    );
+    await lab.command('gpu-guard:show-journal');
+    const saved = page.waitForResponse(
+      answer => answer.request().method() === 'PUT' && answer.url().includes('/workspaces/')
+    );
+    await lab.command('gpu-guard:check-machine');
+    await expect(doctor!.getByRole('status').first()).toBeInViewport();
+    expect((await doctor!.boundingBox())!.height).toBeGreaterThan(300);
+    await page.sidebar.openTab('filebrowser');
+    await lab.showPanel();
+    await saved;
+
+    await page.reload();
+
+    await expect(button(doctor!, 'Check machine')).toBeInViewport({ ratio: 1 });
+    await expect(journal!.getByText('Asked by you').first()).toBeInViewport({ ratio: 1 });
+  });
+
+  await test.step("the palette's command puts the keyboard in the panel", async () => {
+    await (await lab.open('a.ipynb')).cell(0).click();
+    await page.keyboard.press('Control+Shift+C');
+    await page.keyboard.type('Show GPU Guard');
+    await expect(page.locator('.lm-CommandPalette-item.lm-mod-active')).toContainText('GPU Guard');
+    await page.keyboard.press('Enter');
+    await expect(lab.panel.locator('.jp-GpuGuard-section').first()).toBeFocused();
+  });
+});

@@ -1,0 +1,108 @@
+/** The page's pure logic, with no browser. */
+
+import { readFileSync } from 'node:fs';
+import path from 'node:path';
+
+import type { TranslationBundle } from '@jupyterlab/translation';
+import { expect, test } from '@playwright/test';
+
+import type { Holder, JournalEntry, Preferences } from '../../src/api/types';
+import { importsGpuFramework } from '../../src/findings/imports';
+import { mayConcernGpu, placeOf } from '../../src/findings/placing';
+import { formatBytes, GIB, MIB } from '../../src/format';
+import { suggestedActions, summarize } from '../../src/holders';
+import { describeEntry, describeWhy, summarizeNews } from '../../src/journal/words';
+
+const fill = (text: string, ...values: unknown[]) =>
+  text.replace(/%(\d)/g, (_, place: string) => String(values[+place - 1]));
+const trans = {
+  __: fill,
+  _n: (one: string, many: string, ...values: unknown[]) =>
+    fill(values[0] === 1 ? one : many, ...values)
+} as TranslationBundle;
+
+const NO_PARKING = { allow_park: false, locked: ['allow_park'] } as Preferences;
+
+function kernel(changes: object = {}): Holder {
+  return {
+    kind: 'kernel',
+    state: 'idle',
+    bytes: 8 * GIB,
+    pids: [1],
+    usage: [{ gpu: 'a', bytes: 8 * GIB }],
+    actions: ['release', 'restart'],
+    jobs: [],
+    memory: { releasable_bytes: 0, by_gpu: [] },
+    kernel: { resume_needs: [], connections: 1 },
+    ...changes
+  } as unknown as Holder;
+}
+
+function entry(action: string, result: string, label: string, more: object = {}): JournalEntry {
+  return { action, result, label, why: 'idle_policy', message: 'No.', ...more } as JournalEntry;
+}
+
+test('sizes read as they do on the server @quick', () => {
+  const file = path.join(__dirname, '../../tests/core/sizes.json');
+  const cases = JSON.parse(readFileSync(file, 'utf8')) as [number, string][];
+  expect(cases.map(([size]) => [size, formatBytes(size, trans)])).toEqual(cases);
+});
+
+test("a row's first button is the gentlest that helps on its GPU @quick", () => {
+  const cached = (bytes: number, gpu = 'a') => ({
+    memory: { releasable_bytes: bytes, by_gpu: [{ gpu, releasable_bytes: bytes }] }
+  });
+  const first = (changes: object) => suggestedActions(kernel(changes), NO_PARKING, 'a');
+  expect(first(cached(128 * MIB))).toEqual(['release']);
+  expect(first(cached(127 * MIB))).toEqual(['restart']);
+  expect(first(cached(GIB, 'b'))).toEqual(['restart']);
+  const jobs = [{ usage: [{ bytes: 7 * GIB }] }];
+  expect(first({ jobs, actions: ['release', 'restart', 'end'] })).toEqual(['end']);
+  expect(first({ state: 'busy', actions: ['restart'] })).toEqual([]);
+});
+
+test("a row names a terminal's scripts, and says once what a parked kernel needs @quick", () => {
+  const jobs = [{ name: 'python a.py' }, { name: 'python b.py' }];
+  expect(summarize(kernel({ kind: 'terminal', kernel: null, jobs }), 0, trans)).toBe(
+    'python a.py, python b.py · idle'
+  );
+  const parked = { state: 'parked', kernel: { resume_needs: [{ bytes: GIB }] } };
+  expect(summarize(kernel(parked), 0, trans)).toContain('needs 1 GiB');
+  expect(summarize(kernel({ ...parked, note: 'It needs 1 GiB' }), 0, trans)).not.toContain('needs');
+});
+
+test('an explanation finds its cell by count, or else by code @quick', () => {
+  const run = { source: 'train()', execution_count: 3 };
+  const cell = (source: string, executionCount: number | null, ranHere: boolean) => ({
+    source,
+    executionCount,
+    ranHere
+  });
+  expect(placeOf(run, [cell('old', 3, false), cell('edited since', 3, true)])).toBe(1);
+  expect(placeOf(run, [cell('train()', 1, false), cell('train()', 3, false)])).toBe(1);
+  expect(placeOf(run, [cell('train()', null, false)])).toBe(0);
+  expect(placeOf(run, [cell('train()', 4, true), cell('train()', null, true)])).toBe(-1);
+});
+
+test('ordinary output and imports show no sign of a GPU @quick', () => {
+  expect(mayConcernGpu('epoch 3: loss 0.25, accuracy 0.93\n')).toBe(false);
+  expect(mayConcernGpu('RuntimeError: CUDA out of memory.')).toBe(true);
+  const sources = ['import json', '# import torch', 'from numba import cuda', 'import os, jax'];
+  expect(sources.map(importsGpuFramework)).toEqual([false, false, true, true]);
+});
+
+test('the journal says who asked, and what happened to which notebook @quick', () => {
+  const asked = (actor: string) =>
+    describeWhy(entry('release', 'done', 'a', { why: 'request', actor }), 'ada', trans);
+  expect(['ada', '267aa95b'.repeat(4), 'admin'].map(asked)).toEqual([
+    'Asked by you',
+    'Asked by you',
+    'Asked by admin'
+  ]);
+  const failed = entry('park', 'failed', 'b.ipynb');
+  expect(describeEntry(failed, trans)).toBe('Could not park b.ipynb. No.');
+  const news = [entry('release', 'dry_run', 'a.ipynb'), failed, entry('shutdown', 'done', 'c')];
+  expect(summarizeNews(news, trans)).toBe(
+    'While you were away: Shut down c. Nothing was done to a.ipynb (dry run). Could not park b.ipynb.'
+  );
+});
