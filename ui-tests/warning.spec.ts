@@ -25,7 +25,8 @@ test.describe('on two GPUs', () => {
       await lab.dialog.getByRole('textbox').fill('copy.ipynb');
       await button(lab.dialog, 'Save').click();
       await button(lab.dialog, /Discard/).click();
-      const copy = await lab.ready('copy.ipynb');
+      await expect(page.getByRole('tab', { name: 'b.ipynb' })).toHaveCount(0);
+      const copy = await lab.open('copy.ipynb');
       await expect(copy.figure).toHaveText('GPU 1');
     });
 
