@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Callable, Sequence, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Sequence, TypeVar
 
 from . import libcuda, memory
 from .frameworks import prepare_adapter
@@ -18,7 +18,6 @@ from .protocol import Content, RefusedError
 from .threads import CudaCalls, MainThread
 
 if TYPE_CHECKING:
-    from .capture import Capture
     from .core import Host
     from .look.tally import Tally
     from .namespace import Namespace
@@ -44,7 +43,7 @@ class Operations:
         self._gate = gate
         self._cuda = CudaCalls()
         self._memory_when_closed: Content = {}
-        self._capture: Capture | None = None
+        self._capture: Any = None  # Its class does not exist on Windows.
         self._namespace: Namespace | None = None
         for framework in imported_frameworks():
             prepare_adapter(framework)

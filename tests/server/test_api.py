@@ -55,10 +55,16 @@ def test_the_contract_lists_every_route():
 
 
 @pytest.mark.slow
-@schema.parametrize()
+@pytest.mark.parametrize(
+    "operation", [each.ok() for each in schema.get_all_operations()], ids=lambda each: each.label
+)
 @settings(max_examples=20, suppress_health_check=list(HealthCheck))
-def test_no_input_gives_an_error_or_an_answer_outside_the_contract(machine, case):
+@given(data=st.data(), mode=st.sampled_from(schemathesis.GenerationMode))
+def test_no_input_gives_an_error_or_an_answer_outside_the_contract(machine, operation, data, mode):
     server, _, notebook = machine
+    if not (operation.body or operation.path_parameters):
+        mode = schemathesis.GenerationMode.POSITIVE  # There is nothing to get wrong.
+    case = data.draw(operation.as_strategy(generation_mode=mode))
     if "kernel_id" in (case.path_parameters or {}) and len(str(case.path_parameters)) % 3:
         case.path_parameters["kernel_id"] = notebook.kernel_id
     checks = schemathesis.checks
