@@ -167,11 +167,12 @@ class Operations:
         return {"closed": self._gate.closed, "waiting": self._gate.waiting}
 
     def capture_stderr(self, path: str) -> Content:
-        if sys.platform == "win32":
-            raise RefusedError("unsupported", "Standard error is not captured on Windows.")
-        from .capture import Capture
+        if sys.platform != "win32":
+            from .capture import Capture
 
-        self._capture = self._capture or Capture(path, self._host.standard_error)
+            self._capture = self._capture or Capture(path, self._host.standard_error)
+        if self._capture is None:
+            raise RefusedError("unsupported", "Standard error is not captured on Windows.")
         self.capture_if_wanted()
         return {}
 

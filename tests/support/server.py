@@ -1,6 +1,7 @@
 """A real Jupyter server in a process of its own, with directories of its own."""
 
 import contextlib
+import ipaddress
 import json
 import os
 import secrets
@@ -17,6 +18,8 @@ from .waiting import eventually
 
 # Other installed extensions would only slow each start.
 _UNRELATED = ("jupyterlab", "notebook", "notebook_shim", "jupyter_lsp")
+# Jupyter picks its port a moment before it binds it, so parallel tests need separate addresses.
+_ADDRESS = ipaddress.ip_address("127.128.0.0") + os.getpid()
 
 
 def private_environment(home, simulator=None):
@@ -57,7 +60,7 @@ class Server(Client):
         extensions = dict.fromkeys(_UNRELATED, False)
         config.write_text(json.dumps({"ServerApp": {"jpserver_extensions": extensions}}))
         command = [*prefix, sys.executable, "-m", "jupyter_server", "--allow-root", "--no-browser"]
-        command += ["--ip=127.0.0.1", "--port=0", f"--IdentityProvider.token={self.token}"]
+        command += [f"--ip={_ADDRESS}", "--port=0", f"--IdentityProvider.token={self.token}"]
         with self._log_path.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, *arguments],
