@@ -15,9 +15,9 @@ WARM_UP_KERNELS = 20
 MEMORY_SLACK_MIB = 5
 
 # Without its cache the server makes every request a real reading, instead of one a second.
-# The beat is imported first so that it keeps its own pace.
+# The background readings are imported first so that they keep their own pace.
 _NO_CACHE = """
-import jupyter_gpu_guard.guard.beat, jupyter_gpu_guard.monitor.monitor
+import jupyter_gpu_guard.monitor.background, jupyter_gpu_guard.monitor.monitor
 jupyter_gpu_guard.monitor.monitor.MAX_AGE_SECONDS = 0
 """
 

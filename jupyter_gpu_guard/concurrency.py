@@ -7,13 +7,19 @@ import concurrent.futures
 import logging
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, Generic, ParamSpec, TypeVar
 
 Result = TypeVar("Result")
+News = ParamSpec("News")
 
 
 def in_thread(work: Callable[[], Result]) -> asyncio.Future[Result]:
     """Like ``asyncio.to_thread``, whose threads are joined at exit however stuck they are."""
+    return asyncio.wrap_future(detached(work))
+
+
+def detached(work: Callable[[], Result]) -> concurrent.futures.Future[Result]:
     future: concurrent.futures.Future[Result] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
 
@@ -24,14 +30,38 @@ def in_thread(work: Callable[[], Result]) -> asyncio.Future[Result]:
             future.set_exception(error)
 
     threading.Thread(target=run, name="gpu-guard", daemon=True).start()
-    return asyncio.wrap_future(future)
+    return future
+
+
+async def is_set_within(event: asyncio.Event, seconds: float | None) -> bool:
+    with suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)
+    return event.is_set()
+
+
+class Signal(Generic[News]):
+    """Tells its listeners in order. One that fails is logged, and keeps no other from hearing."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._listeners: list[Callable[News, object]] = []
+
+    def connect(self, listener: Callable[News, object]) -> None:
+        self._listeners.append(listener)
+
+    def __call__(self, *args: News.args, **kwargs: News.kwargs) -> None:
+        for listener in self._listeners:
+            try:
+                listener(*args, **kwargs)
+            except Exception:
+                self._log.exception("GPU Guard: %s failed", listener)
 
 
 class Tasks:
     """Keeps tasks alive until they end, and logs those that fail."""
 
     def __init__(self, log: logging.Logger) -> None:
-        self._log = log
+        self.log = log
         self._running: set[asyncio.Task[Any]] = set()
 
     def start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
@@ -47,4 +77,4 @@ class Tasks:
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            self._log.error("GPU Guard: %s failed", task.get_coro(), exc_info=error)
+            self.log.error("GPU Guard: %s failed", task.get_coro(), exc_info=error)

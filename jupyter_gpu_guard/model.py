@@ -6,14 +6,13 @@ Sizes are bytes, and ``None`` when unknown. Field names are those of the REST AP
 
 from __future__ import annotations
 
-import json
 import re
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal
 
 Kind = Literal["kernel", "terminal", "leftover", "process", "desktop", "other_user"]
-Activity = Literal["busy", "idle", "parked", "unknown"]
+Activity = Literal["busy", "idle", "parked", "lost", "unknown"]
 Basis = Literal["driver", "lower_bound", "unknown"]
 Action = Literal["release", "drop", "park", "resume", "restart", "shutdown", "end", "ask"]
 PartKind = Literal[
@@ -35,6 +34,8 @@ class Remedy:
     needed_bytes: int | None = None
     command: str | None = None
     pids: tuple[int, ...] = ()
+    #: What has to be done too, and first, for it to be enough.
+    also: tuple[Remedy, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,9 @@ class FrameworkMemory:
             return self.releasable_bytes
         return next((one.releasable_bytes for one in self.by_gpu if one.gpu == gpu), 0)
 
+    def cache_on(self, gpu: str) -> int:
+        return sum(one.cache_bytes or 0 for one in self.by_gpu if one.gpu == gpu)
+
 
 @dataclass(frozen=True)
 class Part:
@@ -196,6 +200,11 @@ class KernelTraits:
     remote: bool = False
     resume_needs: tuple[Usage, ...] = ()
     park_refusal: str | None = None
+    may_park: bool = False
+    resume_refusal: str | None = None
+    #: It listens on a port of its own, as an app or an API does.
+    serving: bool = False
+    cell_waits: bool = False
 
 
 @dataclass(frozen=True)
@@ -222,6 +231,9 @@ class Holder:
     kernel: KernelTraits | None = None
     #: Those of a kernel's or a terminal's jobs that hold GPU memory, largest first.
     jobs: tuple[Job, ...] = ()
+    #: How it can be acted on.
+    reach: tuple[Literal["agent", "signal", "hub"], ...] = ()
+    under_way: Action | None = None
 
     def bytes_on(self, gpu: str) -> int:
         """The known part of what this holder has on one GPU."""
@@ -229,6 +241,32 @@ class Holder:
 
     def is_on(self, gpu: str) -> bool:
         return any(usage.gpu == gpu for usage in self.usage)
+
+
+@dataclass(frozen=True)
+class Waiter:
+    """A need that waits for room."""
+
+    label: str
+    kernel_id: str | None
+    needed_bytes: int
+    gpu: str | None = None
+    #: What must come free for it and for those before it.
+    shortfall_bytes: int = 0
+    #: In its GPU's line, from 1. ``None`` while that much cannot come free.
+    place: int | None = None
+    holders: tuple[str, ...] = ()
+    summary: str = ""
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """Room that was granted to a need, and is not yet in use."""
+
+    label: str
+    gpu: str
+    bytes: int
+    holder_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -243,6 +281,8 @@ class State:
     driver_version: str | None = None
     cuda_version: str | None = None
     budget_bytes: int | None = None
+    waiting: tuple[Waiter, ...] = ()
+    reserved: tuple[Reservation, ...] = ()
 
     @property
     def driver_major(self) -> int | None:
@@ -254,6 +294,16 @@ class State:
 
     def holder(self, holder_id: str) -> Holder | None:
         return next((holder for holder in self.holders if holder.id == holder_id), None)
+
+    def rivals_on(self, gpu: Gpu, holder_id: str | None) -> list[Holder]:
+        """The other holders on a GPU, biggest first."""
+        rivals = (h for h in self.holders if h.id != holder_id and h.is_on(gpu.uuid))
+        return sorted(rivals, key=lambda holder: -holder.bytes_on(gpu.uuid))
+
+    def room_on(self, gpu: Gpu, holder_id: str | None) -> int:
+        """What is free there, and not reserved for another than this holder."""
+        others = (r for r in self.reserved if holder_id is None or r.holder_id != holder_id)
+        return (gpu.free_bytes or 0) - sum(r.bytes for r in others if r.gpu == gpu.uuid)
 
 
 @dataclass(frozen=True)
@@ -311,12 +361,3 @@ class RefusedError(Exception):
 
 class GoneError(Exception):
     """The holder or kernel that a request names does not exist, or no longer does."""
-
-
-def to_json(value: object) -> str:
-    """Encode these values, and plain containers of them, as the API does."""
-    return json.dumps(value, default=_plain, separators=(",", ":"))
-
-
-def _plain(value: Any) -> object:
-    return value.isoformat() if isinstance(value, datetime) else vars(value)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import asyncio
+import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from . import storage
+from .concurrency import in_thread
 from .model import RefusedError
 from .settings import GpuGuardSettings
 
 GpuChoice = list[str] | Literal["freest", "default"]
+
+# A slower home directory is read in the background, and what was last read serves meanwhile.
+_PATIENCE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,18 @@ class Preferences:
         self._path = storage.data_directory() / "preferences.json"
         self._content: dict[str, Any] = {}
         self._stamp: object = None
+        self._loading: asyncio.Future[None] | None = None
+        self._in_turn = threading.Lock()
+        self._writing = asyncio.Lock()
+        self._load()
+
+    async def refresh(self) -> None:
+        """Catch up with the user's other servers."""
+        if self._loading and not self._loading.done():
+            await asyncio.wait([self._loading], timeout=_PATIENCE_SECONDS)
+        if self._loading is None or self._loading.done():
+            self._loading = in_thread(self._load)
+            await asyncio.wait([self._loading], timeout=_PATIENCE_SECONDS)
 
     def locked(self) -> list[str]:
         names = ("allow_park", "grow_on_demand")
@@ -65,45 +82,58 @@ class Preferences:
             if name in changes and changes[name] != getattr(self._settings, name):
                 raise RefusedError("locked", f"The server's setting GpuGuard.{name} decides this.")
 
-    def change(self, changes: Mapping[str, bool]) -> None:
+    async def change(self, changes: Mapping[str, bool]) -> None:
         self.check_unlocked(changes)
-        with self._editing("user") as user:
-            user.update(changes)
+        await self._edit("user", lambda user: user.update(changes))
 
     def of_notebook(self, path: Path) -> Choices:
         stored = self._read("notebooks").get(str(path))
         fields = stored if isinstance(stored, dict) else {}
         return Choices(**{k: fields[k] for k in _TYPES if isinstance(fields.get(k), _TYPES[k])})
 
-    def change_notebook(self, path: Path, changes: Mapping[str, object]) -> None:
-        with self._editing("notebooks") as notebooks:
+    async def change_notebook(self, path: Path, changes: Mapping[str, object]) -> None:
+        def change(notebooks: dict[str, Any]) -> None:
             stored = notebooks.get(str(path))
             notebooks[str(path)] = {**stored, **changes} if isinstance(stored, dict) else changes
 
-    def move(self, source: Path, target: Path | None) -> None:
+        await self._edit("notebooks", change)
+
+    async def move(self, source: Path, target: Path | None) -> None:
         """Follow a notebook or a folder to its new name, or forget a deleted one."""
-        moved = [key for key in self._read("notebooks") if Path(key).is_relative_to(source)]
-        if moved:
-            with self._editing("notebooks") as notebooks:
-                for key in moved:
-                    stored = notebooks.pop(key, None)
-                    if target and stored:
-                        notebooks[str(target / Path(key).relative_to(source))] = stored
+
+        def under_source(notebooks: dict[str, Any]) -> list[str]:
+            return [key for key in notebooks if Path(key).is_relative_to(source)]
+
+        def move(notebooks: dict[str, Any]) -> None:
+            for key in under_source(notebooks):
+                if (stored := notebooks.pop(key)) and target:
+                    notebooks[str(target / Path(key).relative_to(source))] = stored
+
+        await self.refresh()
+        if under_source(self._read("notebooks")):
+            await self._edit("notebooks", move)
 
     def _read(self, section: str) -> dict[str, Any]:
-        try:
-            status = self._path.stat()
-            if (stamp := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._stamp:
-                self._content, self._stamp = storage.load(self._path), stamp
-        except (OSError, RefusedError):
-            self._content, self._stamp = {}, None
         found = self._content.get(section)
         return found if isinstance(found, dict) else {}
 
-    @contextmanager
-    def _editing(self, section: str) -> Iterator[dict[str, Any]]:
-        with storage.editing(self._path) as content:
-            if not isinstance(content.setdefault(section, {}), dict):
-                raise storage.unreadable(self._path, f"{section!r} is not an object")
-            yield content[section]
-        self._stamp = None
+    def _load(self) -> None:
+        with self._in_turn:
+            try:
+                status = self._path.stat()
+                if (stamp := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._stamp:
+                    self._content, self._stamp = storage.load(self._path), stamp
+            except (OSError, RefusedError):
+                self._content, self._stamp = {}, None
+
+    async def _edit(self, section: str, change: Callable[[dict[str, Any]], None]) -> None:
+        def edit() -> None:
+            with self._in_turn:
+                with storage.editing(self._path) as content:
+                    if not isinstance(content.setdefault(section, {}), dict):
+                        raise storage.unreadable(self._path, f"{section!r} is not an object")
+                    change(content[section])
+                self._content, self._stamp = content, None
+
+        async with self._writing:  # In the order in which they were asked.
+            await in_thread(edit)

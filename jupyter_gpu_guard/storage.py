@@ -1,16 +1,20 @@
-"""Private, versioned JSON files that several servers of one user can share."""
+"""Private, versioned JSON files that several servers of one user can share.
+
+A home directory may be slow, so nothing here is for an event loop.
+"""
 
 from __future__ import annotations
 
 import json
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from jupyter_core.paths import jupyter_data_dir, jupyter_runtime_dir, secure_write
 
+from .codec import to_json
 from .model import RefusedError
 
 VERSION = 1
@@ -23,7 +27,8 @@ def data_directory() -> Path:
 def runtime_directory() -> Path:
     """For files about processes. A home directory may be shared by many machines."""
     directory = Path(jupyter_runtime_dir(), f"gpu-guard-{socket.gethostname()}")
-    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(OSError):  # Whoever writes there hears of it.
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     return directory
 
 
@@ -49,22 +54,28 @@ def save(path: Path, content: dict[str, Any]) -> None:
     draft = path.with_suffix(".draft")
     try:
         with secure_write(str(draft)) as file:
-            json.dump({**content, "version": VERSION}, file, indent=1)
+            file.write(to_json({**content, "version": VERSION}, indent=1))
         draft.replace(path)
     except OSError as error:
         raise RefusedError("storage", f"Cannot write {path}: {error}.") from None
 
 
 @contextmanager
-def editing(path: Path) -> Iterator[dict[str, Any]]:
-    """Change a file without losing another server's change. An unreadable one is left alone."""
+def locked(path: Path, timeout: float) -> Iterator[None]:
     from filelock import FileLock  # Slow to import, and most servers never write.
 
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock"), timeout=1):
-            content = load(path)
-            yield content
-            save(path, content)
+        with FileLock(path.with_suffix(".lock"), timeout=timeout):
+            yield
     except OSError as error:
         raise RefusedError("storage", f"Cannot write {path}: {error}") from None
+
+
+@contextmanager
+def editing(path: Path) -> Iterator[dict[str, Any]]:
+    """Change a file without losing another server's change. An unreadable one is left alone."""
+    with locked(path, timeout=1):
+        content = load(path)
+        yield content
+        save(path, content)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from .model import Gpu
+from .model import Gpu, State
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
@@ -85,3 +85,14 @@ def _cuda_order(gpus: Sequence[Gpu], env: Mapping[str, str]) -> tuple[Gpu, ...] 
     if all(gpu.cuda_rank is not None for gpu in gpus):
         return tuple(sorted(gpus, key=lambda gpu: gpu.cuda_rank or 0))
     return None
+
+
+def default_gpu(state: State, environment: Mapping[str, str]) -> Gpu | None:
+    """The GPU that would be ``cuda:0``."""
+    visible = visible_gpus(state.gpus, environment)
+    if visible is None and VISIBLE not in environment:
+        # CUDA puts the fastest first, which is nearly always the newest.
+        return max(
+            state.gpus, key=lambda gpu: (float(gpu.compute_capability or 0), gpu.total_bytes or 0)
+        )
+    return visible[0] if visible else None

@@ -27,7 +27,7 @@ export const CommandIDs = {
   muteWarning: 'gpu-guard:mute-warning',
   /** `{document}`, `{all}` or `{cell}` in place of the selection, and `{gpu, bytes}` to wait for. */
   runWhenRoom: 'gpu-guard:run-when-room',
-  /** `{document}` */
+  /** `{document}`, or `{kernel}` with a kernel's id. */
   cancelRunWhenRoom: 'gpu-guard:cancel-run-when-room',
   checkMachine: 'gpu-guard:check-machine',
   /** `{document}` */

@@ -50,12 +50,21 @@ export function isIdleKernel(holder: Holder | undefined): boolean {
   return holder?.kind === 'kernel' && holder.state === 'idle';
 }
 
+/** Whether it is left alone by whatever acts without a person naming it. */
+export function isSpared({ kernel }: Holder): boolean {
+  return !!kernel && (kernel.pinned || kernel.serving || kernel.cell_waits);
+}
+
 /** The server's actions, and Park where only the user's consent is missing. */
 export function offeredActions(holder: Holder, preferences: Preferences | null): Action[] {
   const mayConsent =
     preferences && !preferences.allow_park && !preferences.locked.includes('allow_park');
   const parkable =
-    isIdleKernel(holder) && holder.bytes && holder.kernel && !holder.kernel.park_refusal;
+    isIdleKernel(holder) &&
+    holder.bytes &&
+    holder.kernel &&
+    !holder.kernel.park_refusal &&
+    !holder.kernel.cell_waits;
   return mayConsent && parkable ? [...holder.actions, 'park'] : holder.actions;
 }
 
@@ -83,7 +92,7 @@ export function suggestedActions(
     park: inTheWay,
     resume: true,
     ask: true,
-    restart: inTheWay && holder.usage.length > 0,
+    restart: (inTheWay && holder.usage.length > 0) || holder.state === 'lost',
     end: inTheWay
   };
   const offered = offeredActions(holder, preferences);
@@ -115,6 +124,7 @@ export function summarize(
     pids.length > 1 && trans._n('%1 process', '%1 processes', pids.length),
     holder.usage.length > 1 && trans._n('on %1 GPU', 'on %1 GPUs', holder.usage.length),
     kernel?.grow_on_demand && trans.__('grows on demand'),
+    kernel?.serving && trans.__('serving'),
     kernel?.pinned && trans.__('pinned')
   ]);
 }
@@ -142,6 +152,9 @@ function describeKind(holder: Holder, trans: TranslationBundle): string | null {
 function describeActivity(holder: Holder, now: number, trans: TranslationBundle): string | null {
   switch (holder.state) {
     case 'idle':
+      if (holder.kernel?.cell_waits) {
+        return trans.__('waiting for room');
+      }
       return holder.idle_since && now - Date.parse(holder.idle_since) >= MINUTE_MS
         ? trans.__('idle %1', formatSince(holder.idle_since, now, trans))
         : trans.__('idle');
@@ -152,6 +165,8 @@ function describeActivity(holder: Holder, now: number, trans: TranslationBundle)
       return holder.kernel.running_cell ? trans.__('running') : trans.__('busy in the background');
     case 'parked':
       return trans.__('parked in host RAM');
+    case 'lost':
+      return trans.__('lost');
     default:
       return null;
   }

@@ -15,7 +15,7 @@ import { journalPlugin } from './journal';
 import { palettePlugin } from './palette';
 import { panelPlugin } from './panel';
 import { modelPlugin } from './plugin';
-import { queuePlugin } from './queue';
+import { waitingPlugin } from './waiting';
 
 export * from './tokens';
 
@@ -24,7 +24,7 @@ const plugins: JupyterFrontEndPlugin<unknown>[] = [
   documentsPlugin,
   actionsPlugin,
   choicePlugin,
-  queuePlugin,
+  waitingPlugin,
   panelPlugin,
   journalPlugin,
   doctorPlugin,

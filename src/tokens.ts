@@ -17,7 +17,8 @@ import type {
   Outcome,
   Preferences,
   PreferencesChange,
-  State
+  State,
+  WaitRequest
 } from './api/types';
 
 /** `missing`: the server runs without our extension. `down`: it does not answer. */
@@ -52,7 +53,7 @@ export interface IGpuGuard {
   readonly changed: ISignal<IGpuGuard, void>;
   /** Emitted when the server answers for the first time, or again after a break or a time unseen. */
   readonly connected: ISignal<IGpuGuard, void>;
-  /** Emitted with a kernel's id when its warning, diagnosis or choice has changed. */
+  /** Emitted with a kernel's id when its warning, diagnosis, wait or choice has changed. */
   readonly kernelChanged: ISignal<IGpuGuard, string>;
   /** Emitted with each new entry of the journal, whichever window or command it came from. */
   readonly acted: ISignal<IGpuGuard, JournalEntry>;
@@ -66,7 +67,7 @@ export interface IGpuGuard {
   refreshPreferences(): Promise<void>;
   /** Read the state now. A failure shows in `connection`. */
   refresh(): Promise<void>;
-  /** Poll at the fast rate until the result is disposed. */
+  /** Poll at the fast rate until the result is disposed, and with `whenHidden` in a hidden tab too. */
   watch(options?: { whenHidden: boolean }): IDisposable;
 }
 
@@ -90,6 +91,8 @@ export interface IDocument {
   /** Run cells, and resolve when they have finished. */
   run(cells: readonly CodeCell[]): Promise<void>;
   changeKernel(change: KernelChange): Promise<Kernel>;
+  /** Have the kernel's next cell wait for room. */
+  wait(request: WaitRequest): Promise<Kernel>;
   /** Give the keyboard back to the notebook or console, at that cell if one is given. */
   focus(cell?: CodeCell): void;
 }

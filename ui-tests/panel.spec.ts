@@ -107,6 +107,7 @@ test('whatever loses work asks first, and all of it works by keyboard', async ({
     await button(row, 'Actions on a.ipynb').press('Enter');
     await expect(page.getByRole('menuitem', { name: /^Restart/ })).toBeVisible();
     await expect(page.getByRole('menuitem', { name: /^Release/ })).toBeHidden();
+    await page.keyboard.press('ArrowDown'); // To the pin.
     await page.keyboard.press('ArrowDown');
     await page.keyboard.press('Enter');
     await expect(lab.dialog).toContainText('It is working right now');

@@ -1,5 +1,5 @@
 import { expect, test } from './support/fixtures';
-import { allocate, button, hold } from './support/lab';
+import { button, hold } from './support/lab';
 import { GIB, MIB } from './support/machine';
 
 test.describe('on two GPUs', () => {
@@ -115,39 +115,4 @@ test('the warning does not nag', async ({ lab, machine, page }) => {
   await b.figure.click();
   await expect(lab.dialog.getByLabel('Warn at start')).not.toBeChecked();
   await expect(b.banners).toHaveCount(0);
-});
-
-test('a cell waits for room behind a busy holder, also in a hidden tab', async ({
-  lab,
-  page,
-  server
-}) => {
-  const a = await lab.notebook('a.ipynb', [
-    hold(9),
-    `import os, time
-while not os.path.exists("done"):
-    time.sleep(0.1)
-del model
-torch.cuda.empty_cache()`
-  ]);
-  await a.run(0);
-  await a.start(1);
-  const b = await lab.notebook('b.ipynb', [`import torch\n${allocate('x', 5)}\nprint("it fits")`]);
-  await b.run(0);
-  const queued = b.banners.filter({ hasText: 'will run when' });
-
-  await lab.command('gpu-guard:run-when-room', { all: true });
-  await lab.dialog.getByRole('spinbutton').fill('6');
-  await button(lab.dialog, 'Wait and Run').click();
-  await expect(queued).toContainText('All cells will run when 6 GiB is free on GPU 0.');
-  await button(queued, 'Cancel').click();
-  await expect(queued).toBeHidden();
-
-  await button(b.finding(0), /^Run when .* is free$/).click();
-  await expect(queued).toContainText('1 cell will run when');
-  await page.evaluate(() => Object.defineProperty(document, 'hidden', { value: true }));
-  server.writeFile('done');
-  await expect(b.output(0)).toHaveText('it fits');
-  await expect(lab.toast('b.ipynb has started')).toBeVisible();
-  await expect(queued).toBeHidden();
 });

@@ -10,6 +10,7 @@ import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from ..allowed import is_working
 from ..attribution.processes import Process
 from ..attribution.programs import is_helper
 from ..attribution.survey import Snapshot
@@ -80,12 +81,13 @@ def of_restart(
     }
     consequences = [
         activity.get(holder.state),
+        holder.kernel and holder.kernel.cell_waits and "The cell that waits for room will not run.",
         f"All of its variables will be lost{f', among them {named}' if named else ''}.",
         stopping and f"This also stops {_listed(stopping)}.",
         surviving and f"Detached from the kernel, {_listed(surviving)} may go on running.",
         len(paths) > 1 and f"This kernel is shared by {', '.join(paths)}.",
     ]
-    working = holder.state != "idle"
+    working = is_working(holder)
     # Cells and their commands come and go in a working kernel, which could never be confirmed.
     told = (sorted(job.pid for job in stopping if job.usage),) if working else (cells_run, stopping)
     return _cost(

@@ -3,56 +3,52 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Mapping
 from dataclasses import replace
 
-from ..concurrency import Tasks
-from ..model import Action, Cost, GoneError, Holder, Outcome, RefusedError, State
+from ..allowed import CAN_BE_CUT_OFF, CUT_IN, IN_PROGRESS
+from ..concurrency import Signal, Tasks
+from ..model import Action, Cost, GoneError, Outcome, RefusedError
 from ..monitor.monitor import Monitor
-from ..settings import GpuGuardSettings
 from .journal import Journal
 from .request import ActionRequest, Appraiser, Order, Performer, approve, check
-
-_UNDER_WAY = {
-    "release": "Releasing",
-    "drop": "Dropping",
-    "park": "Preparing to park",
-    "resume": "Copying back to the GPU",
-    "restart": "Restarting",
-    "shutdown": "Shutting down",
-    "end": "Ending",
-    "ask": "Asking",
-}
-# These wait for the kernel, which may be stuck in CUDA, and nothing is lost if they are cut off.
-_GIVE_WAY = ("release", "drop")
-_CUT_IN = ("restart", "shutdown")
+from .under_way import UnderWay
 
 
 class Dispatcher:
     def __init__(
-        self, monitor: Monitor, journal: Journal, settings: GpuGuardSettings, tasks: Tasks
+        self,
+        performers: Mapping[Action, Performer],
+        appraisers: Mapping[Action, Appraiser],
+        monitor: Monitor,
+        under_way: UnderWay,
+        journal: Journal,
+        timeout: float,
+        tasks: Tasks,
     ) -> None:
-        self.performers: dict[Action, Performer] = {}
-        self.appraisers: dict[Action, Appraiser] = {}
+        self.finished: Signal[[]] = Signal(tasks.log)
+        self._performers = performers
+        self._appraisers = appraisers
         self._monitor = monitor
+        self._under_way = under_way
         self._journal = journal
-        self._settings = settings
+        self._timeout = timeout
         self._tasks = tasks
-        self._under_way: dict[str, tuple[Action, asyncio.Task[Outcome | Exception]]] = {}
-        self._progress: dict[str, str] = {}
+        self._running: dict[str, tuple[Action, asyncio.Task[Outcome | Exception]]] = {}
 
     async def act(self, holder_id: str, action: Action, request: ActionRequest) -> Outcome:
-        if request.force and action in _CUT_IN and (earlier := self._giving_way(holder_id)):
+        if request.force and (earlier := self._to_cut_off(holder_id, action)):
             earlier.cancel()
             await asyncio.wait([earlier])
-        if holder_id in self._under_way:
-            raise RefusedError("in_progress", "Another action on this holder is under way.")
+        if holder_id in self._running:
+            raise RefusedError(*IN_PROGRESS)
         # A task of its own, which goes on when the caller gives up.
         task = self._tasks.start(self._perform(holder_id, action, request))
-        self._under_way[holder_id] = action, task
+        self._running[holder_id] = action, task
         task.add_done_callback(lambda _: self._finish(holder_id))
-        if not (await asyncio.wait([task], timeout=self._settings.action_timeout))[0]:
+        if not (await asyncio.wait([task], timeout=self._timeout))[0]:
             overdue = "This is taking longer than expected, and is left to finish"
-            self.report(holder_id, overdue)
+            self._under_way.report(holder_id, action, overdue)
             raise RefusedError("overdue", f"{overdue}.")
         if task.cancelled():
             raise RefusedError("cut_off", "The kernel was restarted or shut down meanwhile.")
@@ -63,35 +59,17 @@ class Dispatcher:
 
     async def appraise(self, holder_id: str, action: Action, request: ActionRequest) -> Cost:
         """What the action would cost. It changes nothing."""
-        if holder_id in self._under_way and not (action in _CUT_IN and self._giving_way(holder_id)):
-            raise RefusedError("in_progress", "Another action on this holder is under way.")
-        cost = await self.appraisers[action](await self._order(holder_id, action, request), True)
-        return replace(cost, working=True) if holder_id in self._under_way else cost
+        cost = await self._appraisers[action](await self._order(holder_id, action, request), True)
+        return replace(cost, working=True) if holder_id in self._running else cost
 
-    def report(self, holder_id: str, step: str) -> None:
-        self._progress[holder_id] = step
-        self._monitor.changed()
-
-    def with_progress(self, state: State) -> State:
-        if not self._progress:
-            return state
-        return replace(state, holders=tuple(map(self._holder_with_progress, state.holders)))
-
-    def _holder_with_progress(self, holder: Holder) -> Holder:
-        step = self._progress.get(holder.id)
-        if not step:
-            return holder
-        left = _CUT_IN if self._giving_way(holder.id) else ()
-        return replace(holder, progress=step, actions=tuple(a for a in holder.actions if a in left))
-
-    def _giving_way(self, holder_id: str) -> asyncio.Task[Outcome | Exception] | None:
-        action, task = self._under_way.get(holder_id, (None, None))
-        return task if action in _GIVE_WAY else None
+    def _to_cut_off(self, holder_id: str, by: Action) -> asyncio.Task[Outcome | Exception] | None:
+        action, task = self._running.get(holder_id, (None, None))
+        return task if action in CAN_BE_CUT_OFF and by in CUT_IN else None
 
     def _finish(self, holder_id: str) -> None:
-        del self._under_way[holder_id]
-        self._progress.pop(holder_id, None)
-        self._monitor.changed()
+        del self._running[holder_id]
+        self._under_way.finish(holder_id)
+        self.finished()
 
     async def _order(self, holder_id: str, action: Action, request: ActionRequest) -> Order:
         before = await self._monitor.fresh(scrutinize=holder_id)
@@ -104,13 +82,18 @@ class Dispatcher:
         holder = None
         try:
             order = await self._order(holder_id, action, request)
-            await approve(order, action, self.appraisers.get(action))
+            await approve(order, action, self._appraisers.get(action))
             holder = order.holder
-            self.report(holder_id, _UNDER_WAY[action])
-            outcome = await self.performers[action](order)
-        except (RefusedError, GoneError) as error:
-            if holder:
-                self._journal.record(action, "failed", holder, request, Outcome(None, str(error)))
-            return error
-        self._journal.record(action, "done", holder, request, outcome)
-        return outcome
+            self._under_way.report(holder_id, action)
+            outcome = await self._performers[action](order)
+        except (RefusedError, GoneError) as refusal:
+            error: Exception = refusal
+        except Exception as fault:
+            self._tasks.log.exception("GPU Guard could not %s a holder", action)
+            error = RefusedError("failed", f"The {action} failed: {type(fault).__name__}: {fault}")
+        else:
+            self._journal.record(action, "done", holder, request, outcome)
+            return outcome
+        if holder:
+            self._journal.record(action, "failed", holder, request, Outcome(None, str(error)))
+        return error

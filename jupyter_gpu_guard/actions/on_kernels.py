@@ -1,13 +1,9 @@
-"""Release, drop, restart and shutdown, for this server's kernels."""
+"""Release, drop, restart and shutdown, for the guard's kernels."""
 
 from __future__ import annotations
 
-import inspect
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
-
-from jupyter_core.utils import ensure_async
 
 from ..kernels.registry import KernelRegistry
 from ..model import Action, Cost, Outcome, RefusedError, Variable
@@ -20,17 +16,16 @@ _FROZEN = "gc.freeze() may be keeping it. Run gc.unfreeze(), and then Release."
 
 
 class KernelActions:
-    def __init__(self, registry: KernelRegistry, session_manager: Any) -> None:
+    def __init__(self, registry: KernelRegistry) -> None:
         self._registry = registry
-        self._sessions = session_manager
 
     async def cost_of_drop(self, order: Order, in_full: bool) -> Cost:
         holder, names, history = order.holder, order.request.names, order.request.history
         launch = self._registry.launch_of(holder.id)
-        cells_run = launch.cells_run
+        cells_run = launch.cells.count
         if not in_full:
             return Cost(None, "", "", (), cost.drop_confirmation(names, history, cells_run))
-        preview = await launch.work(
+        preview = await launch.agent.work(
             "preview_drop", names=names, history=history, gpu_is_quiet=holder.state == "idle"
         )
         return cost.of_drop(holder, list(dict.fromkeys(names)), history, cells_run, preview)
@@ -40,20 +35,24 @@ class KernelActions:
         if holder.kernel and holder.kernel.remote:
             return cost.of_restart(snapshot, holder, action, None, 0, ())
         launch = self._registry.launch_of(holder.id)
-        cells_run = launch.cells_run
+        cells_run = launch.cells.count
         variables: tuple[Variable, ...] = ()
         if in_full and "drop" in holder.actions:
             with suppress(RefusedError):
-                look = await launch.work("inspect", within=5, gpu_is_quiet=holder.state == "idle")
+                look = await launch.agent.work(
+                    "inspect", within=5, gpu_is_quiet=holder.state == "idle"
+                )
                 variables = variables_of(look)
-        itself = snapshot.member(holder.id, launch.status.get("pid", launch.root.pid))
+        itself = snapshot.member(holder.id, launch.agent.status.get("pid", launch.root.pid))
         return cost.of_restart(snapshot, holder, action, itself, cells_run, variables)
 
     async def release(self, order: Order) -> Outcome:
         if order.holder.kind != "kernel":
             return await outside.release(order)
         launch = self._registry.launch_of(order.holder.id)
-        await launch.work("release", caches_only=order.request.caches_only, gpus=order.request.gpus)
+        await launch.agent.work(
+            "release", caches_only=order.request.caches_only, gpus=order.request.gpus
+        )
         outcome = await measure(order, f"Released {order.holder.label}.")
         if order.holder.note and not outcome.freed_bytes:
             return Outcome(outcome.freed_bytes, f"{outcome.message} {order.holder.note}")
@@ -61,7 +60,7 @@ class KernelActions:
 
     async def drop(self, order: Order) -> Outcome:
         names, history = list(order.request.names), order.request.history
-        reply = await self._registry.launch_of(order.holder.id).work(
+        reply = await self._registry.launch_of(order.holder.id).agent.work(
             "drop", names=names, history=history, gpu_is_quiet=order.holder.state == "idle"
         )
         done = f"Dropped {', '.join(names + ['the history'] * history)} in {order.holder.label}."
@@ -73,16 +72,9 @@ class KernelActions:
         return outcome
 
     async def restart(self, order: Order) -> Outcome:
-        ready = await ensure_async(self._registry.managers.restart_kernel(order.holder.kernel_id))
-        if inspect.isawaitable(ready):
-            await ready
+        await self._registry.source.restart(order.holder.kernel_id or "")
         return await measure(order, f"Restarted {order.holder.label}.", vacates=True)
 
     async def shutdown(self, order: Order) -> Outcome:
-        kernel_id = order.holder.kernel_id
-        sessions = await ensure_async(self._sessions.list_sessions())
-        if session := next((s for s in sessions if s["kernel"]["id"] == kernel_id), None):
-            await ensure_async(self._sessions.delete_session(session["id"]))
-        else:
-            await ensure_async(self._registry.managers.shutdown_kernel(kernel_id))
+        await self._registry.source.shut_down(order.holder.kernel_id or "")
         return await measure(order, f"Shut down {order.holder.label}.", vacates=True)

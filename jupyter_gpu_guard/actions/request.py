@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
+from ..allowed import is_spared, is_working, refusal
 from ..attribution.survey import Snapshot
 from ..model import Action, Cost, GoneError, Holder, Outcome, RefusedError, State
-from ..units import format_bytes
 
 _LOSES_WORK = ("restart", "shutdown", "end")
-_VERBS = {"shutdown": "shut down", "ask": "ask for", "drop": "drop variables of"}
+_DOING = {"unknown": "may be working", "idle": "has a cell that waits"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ActionRequest:
     pids: tuple[int, ...] = ()
     #: Go ahead only if this is still the confirmation of the action's cost.
     confirmation: str | None = None
-    #: Go ahead only if the holder has been idle ever since this time.
+    #: Go ahead only if the holder has been idle ever since this time, and is not one to spare.
     idle_since: datetime | None = None
 
 
@@ -56,10 +56,12 @@ def check(state: State, holder_id: str, action: Action, request: ActionRequest) 
     holder = state.holder(holder_id)
     if holder is None:
         raise GoneError("No such holder has GPU memory now.")
-    if action not in holder.actions:
-        raise _refusal(state, holder, action)
+    if refused := refusal(holder, action, current=state.status == "ok"):
+        raise RefusedError(*refused)
     if request.idle_since and (holder.state, holder.idle_since) != ("idle", request.idle_since):
         raise RefusedError("busy", f"{holder.label} has been used meanwhile.")
+    if request.idle_since and is_spared(holder):
+        raise RefusedError("busy", f"{holder.label} is kept or in use.")
     return holder
 
 
@@ -70,44 +72,6 @@ async def approve(order: Order, action: Action, appraise: Appraiser | None) -> N
         cost = await appraise(order, False)
         if cost.confirmation != request.confirmation:
             raise RefusedError("changed", f"{holder.label} has changed since you were asked.")
-    if action in _LOSES_WORK and holder.state != "idle" and not request.force:
-        doing = "may be working" if holder.state == "unknown" else f"is {holder.state}"
+    if action in _LOSES_WORK and is_working(holder) and not request.force:
+        doing = _DOING.get(holder.state, f"is {holder.state}")
         raise RefusedError("needs_force", f"{holder.label} {doing}, so this has to be forced.")
-
-
-def _refusal(state: State, holder: Holder, action: Action) -> RefusedError:
-    name, kernel = holder.label, holder.kernel
-    if state.status != "ok":
-        return RefusedError("stale", "The driver is not answering, so nothing can be verified.")
-    if holder.kind == "other_user" and action != "ask":
-        return RefusedError("not_yours", "This memory belongs to another user.")
-    if kernel and holder.state == "parked" and action == "resume":
-        needs = format_bytes(sum(usage.bytes or 0 for usage in kernel.resume_needs))
-        return RefusedError("no_room", holder.note or f"{name} needs {needs} free to resume.")
-    if holder.state == "parked" and action in ("release", "drop", "park"):
-        return RefusedError("parked", f"{name} is parked.")
-    if kernel and action == "park" and kernel.park_refusal:
-        return RefusedError("unsafe", kernel.park_refusal)
-    if kernel and action == "park" and holder.state == "idle":
-        return RefusedError("not_allowed", "Parking is turned off.")
-    if holder.state != "idle" and action in ("release", "drop", "park"):
-        if kernel and kernel.running_cell:
-            return RefusedError("busy", f"{name} is running a cell.")
-        if (kernel and action == "park") or (holder.kind == "process" and action == "release"):
-            return RefusedError("busy", f"{name} is working.")
-    cannot = f"Cannot {_VERBS.get(action, action)} {name}."
-    return RefusedError("unsupported", f"{cannot} {_why_not(holder, action)}")
-
-
-def _why_not(holder: Holder, action: Action) -> str:
-    if action == "resume":
-        return "It is not parked."
-    if action == "ask":
-        return "Only another user of a JupyterHub with GPU Guard's service can be asked."
-    if holder.kernel:
-        starting = "It has not finished starting."
-        return "Restart it or shut it down." if action == "end" else holder.note or starting
-    if action == "end":
-        return "It is a Jupyter server or a desktop program, or this command itself."
-    which = "that can be reached" if action == "release" else "of a server with GPU Guard"
-    return f"It is not a kernel {which}. {holder.note or ''}".strip()

@@ -12,7 +12,7 @@ from .gate import Gate
 from .imports import ImportWatcher
 from .operations import Operations
 from .protocol import VERSION, Content, RefusedError
-from .threads import MainThread, in_background
+from .threads import in_background
 
 
 class Host(Protocol):
@@ -26,18 +26,19 @@ class Host(Protocol):
     def call_soon(self, callback: Callable[[], None]) -> None:
         """Call it on the main thread, when that is next free."""
 
-    def close_gate(self) -> None:
-        """Put the user's code behind the agent's gate, and close it. For the main thread."""
+    def fit_gate(self, shut: Callable[[], None]) -> None:
+        """Put the user's code behind the agent's gate, and then call ``shut``."""
 
-    def open_gate(self) -> None: ...
+    def remove_gate(self) -> None:
+        """Soon, and only if it is open."""
 
 
 class Agent:
-    """Its events are ``framework_imported``, ``gate_waiting`` and ``gate_left``."""
+    """Its events are ``framework_imported`` and those of its gate."""
 
     def __init__(self, host: Host) -> None:
-        self.main = MainThread(host.call_soon)
-        self.gate = Gate(self.tell)
+        self.gate = Gate(self.tell, host.call_soon)
+        self.main = self.gate.main
         self.imports = ImportWatcher(self._on_import)
         self._host = host
         self._operations = Operations(host, self.main, self.gate)

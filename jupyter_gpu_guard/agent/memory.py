@@ -8,6 +8,7 @@ from typing import Iterable, Sequence
 from . import libcuda
 from .frameworks import loaded_frameworks
 from .frameworks.base import Pool
+from .managed import managed_memory_users
 from .protocol import Content, RefusedError
 
 
@@ -30,6 +31,7 @@ def summary() -> Content:
         ],
         "preallocated": any(pool.preallocated for pool in pools),
         "keeps_memory": keeps_memory,
+        "has_managed": bool(devices) and any(managed_memory_users()),
     }
 
 
@@ -69,7 +71,7 @@ def empty_caches(devices: dict[int, str | None], gpus: Sequence[str] | None) -> 
 
 def park_hazards() -> list[str]:
     devices = list(libcuda.active_devices())
-    hazards: list[str] = []
+    hazards = [f"{user} has managed memory." for user in managed_memory_users()]
     for framework in loaded_frameworks() if devices else ():
         hazards += framework.park_hazards(devices)
     return hazards

@@ -28,6 +28,7 @@ _OPERATIONS = (
     *("status", "environment", "set_environment", "capture_stderr"),
     *("inspect", "pinned_by_error", "preview_drop", "release", "drop"),
     *("park_hazards", "close_gate", "open_gate", "gate"),
+    *("hold_cell", "let_through", "turn_back"),
 )
 # Only these leave the kernel: the rest of an environment holds secrets.
 _SHARED_PREFIXES = ("CUDA", "CUDNN", "JAX_", "NVIDIA_", "PYTORCH_", "TF_", "XLA_")
@@ -69,7 +70,7 @@ class Operations:
         figures = self._memory_when_closed if self._gate.closed else self._cuda.call(memory.summary)
         return {
             "pid": os.getpid(),
-            "running": self._main.runs_user_code,
+            "running": self._main.requests > 0,
             "frameworks": imported_frameworks(),
             "cuda_visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
             "cuda_device_order": os.environ.get("CUDA_DEVICE_ORDER"),
@@ -154,17 +155,33 @@ class Operations:
             def close() -> None:
                 # Garbage collected while parked could free GPU memory, and block doing so.
                 gc.collect()
-                self._host.close_gate()
+                self._host.fit_gate(self._gate.close)
 
             self._between_cells(close)
         return {}
 
     def open_gate(self) -> Content:
-        self._host.open_gate()
+        self._gate.open()
+        self._host.remove_gate()
+        return {}
+
+    def hold_cell(self) -> Content:
+        self._host.fit_gate(self._gate.hold)
+        return {}
+
+    def let_through(self) -> Content:
+        return {"passed": self._gate.let_through()}
+
+    def turn_back(self) -> Content:
+        self._gate.turn_back()
+        self._host.remove_gate()
         return {}
 
     def gate(self) -> Content:
-        return {"closed": self._gate.closed, "waiting": self._gate.waiting}
+        gate = self._gate
+        # A task or a callback that calls CUDA in a parked kernel never reaches the gate.
+        waiting = gate.waiting or (gate.closed and self._main.is_stuck())
+        return {"closed": gate.closed, "holding": gate.holding, "waiting": waiting}
 
     def capture_stderr(self, path: str) -> Content:
         if sys.platform != "win32":
@@ -181,7 +198,7 @@ class Operations:
             self._refuse_if_parked()
             return work()
 
-        self._refuse_if_parked()  # A cell that waits at the gate keeps the main thread.
+        self._refuse_if_parked()  # Its main thread may be stuck in CUDA.
         return self._main.call(unless_parked)
 
     def _refuse_if_parked(self) -> None:

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from typing import Any, Dict
 
-VERSION = 2
+VERSION = 3
 
 REQUEST = "gpu_guard_request"
 REPLY = "gpu_guard_reply"

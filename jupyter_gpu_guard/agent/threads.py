@@ -12,7 +12,7 @@ import threading
 import time
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import Callable, TypeVar
+from typing import Callable, Sized, TypeVar
 
 from .protocol import RefusedError
 
@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 #: A cell that ends this soon is waited for: its error is published before it ends.
 _PATIENCE_SECONDS = 0.3
 _MAIN_THREAD_SECONDS = 10
+_STUCK_SECONDS = 2
 _CUDA_SECONDS = 3
 
 
@@ -41,24 +42,36 @@ def _fulfil(future: Future[Result], work: Callable[[], Result]) -> None:
 class MainThread:
     """Keeps the agent's work and the user's code apart."""
 
-    def __init__(self, call_soon: Callable[[Callable[[], None]], None]) -> None:
+    def __init__(self, call_soon: Callable[[Callable[[], None]], None], at_gate: Sized) -> None:
         self._call_soon = call_soon
-        # A subshell's cell runs on another thread, and waits for this.
-        self._working = threading.RLock()
-        self._requests = 0
+        self._at_gate = at_gate
+        #: A subshell's cell runs on another thread, and waits for this.
+        self.working = threading.RLock()
+        #: The user's, whether they run or wait at the gate.
+        self.requests = 0
+        self._unanswered_since: float | None = None
 
     @property
     def runs_user_code(self) -> bool:
-        return self._requests > 0
+        return self.requests > len(self._at_gate)
 
     def user_code_begins(self) -> None:
-        with self._working:
-            self._requests += 1
+        with self.working:
+            self.requests += 1
 
     def user_code_ends(self) -> None:
-        with self._working:
-            self._requests -= 1
+        with self.working:
+            self.requests -= 1
         _collect_if_due_soon()
+
+    def is_stuck(self) -> bool:
+        """Whether it has not come free since this was first asked, some seconds ago."""
+        since = self._unanswered_since = self._unanswered_since or time.monotonic()
+        self._call_soon(self._answer)
+        return time.monotonic() - since > _STUCK_SECONDS
+
+    def _answer(self) -> None:
+        self._unanswered_since = None
 
     def call(self, work: Callable[[], Result]) -> Result:
         """Run it on the main thread, or refuse because the user's code is running."""
@@ -75,7 +88,8 @@ class MainThread:
                 raise RefusedError("busy", "The kernel is busy with a task or a callback.")
 
     def _attempt(self, future: Future[Result], work: Callable[[], Result]) -> None:
-        with self._working:
+        self._answer()
+        with self.working:
             if self.runs_user_code or future.done() or future.running():
                 return
             if future.set_running_or_notify_cancel():

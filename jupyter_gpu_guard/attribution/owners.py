@@ -23,7 +23,7 @@ class Root:
     kind: Literal["kernel", "terminal"]
     label: str
     pid: int
-    #: Seconds since the epoch.
+    #: Both on the scale of ``identity.process_clock``.
     started: float
     ended: float | None = None
     #: Jupyter's own name for it: a kernel's id or a terminal's name.

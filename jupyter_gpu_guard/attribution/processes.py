@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from ..identity import start_of
 from .marks import LAUNCH_VARIABLE
 from .programs import Program, identify
 
@@ -36,6 +37,7 @@ class Process:
     """One process. Two records are equal only if they are the same record."""
 
     pid: int
+    #: As ``identity.start_of`` gives it.
     started: float
     program: Program
     #: ``None`` for the account that runs us.
@@ -65,16 +67,11 @@ class Process:
         return psutil.Process(self.pid)
 
     def handle(self) -> psutil.Process | None:
-        return verified(self.pid, self.started)
-
-
-def verified(pid: int, started: float) -> psutil.Process | None:
-    """A psutil handle, if the PID is still the process that started then, and it has not exited."""
-    with suppress(psutil.Error):
-        handle = psutil.Process(pid)
-        if handle.create_time() == started and handle.status() != psutil.STATUS_ZOMBIE:
-            return handle
-    return None
+        """If the PID is still this process, and it has not exited."""
+        with suppress(psutil.Error):
+            handle = psutil.Process(self.pid)
+            return handle if start_of(self.pid) == self.started else None
+        return None
 
 
 class ProcessTable:
@@ -128,13 +125,13 @@ class ProcessTable:
         try:
             handle = psutil.Process(pid)
             with handle.oneshot():
-                if handle.status() == psutil.STATUS_ZOMBIE:
+                if (started := start_of(pid)) is None:
                     return None
                 own = _account(handle) == self._account
                 program, environment = _describe(handle, own)
                 process = Process(
                     pid,
-                    handle.create_time(),
+                    started,
                     program,
                     other_account=None if own else _username(handle),
                     session=_session(pid),

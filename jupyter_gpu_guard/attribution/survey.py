@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import secrets
 import sys
@@ -9,18 +10,20 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Self
+from typing import Literal, Self
 
 import psutil
 
+from ..allowed import with_actions
 from ..driver.reader import Reader
 from ..driver.readings import Reading
-from ..model import Action, Activity, Finding, Holder, Job, State
+from ..model import Finding, Holder, Job, State
 from ..units import NOTICEABLE_BYTES
 from .activity import SHORTEST_LOOK_SECONDS, ActivityMeter, Cells, cells_from_outside
 from .census import Census
 from .ledger import Account, add_managed, balance, jobs_of, open_accounts, total_of
 from .owners import Owner, Root, Viewer
+from .ports import Listeners
 from .processes import HUB_USER_VARIABLE, Process
 
 # Looking at CPU time is the main cost with many holders. Kernels are looked at every time.
@@ -38,6 +41,8 @@ class KernelFacts:
     estimates: Mapping[str, int | None] = field(default_factory=dict)
     #: Their managed memory by GPU UUID, which the driver lists under no process.
     managed: Mapping[str, int] = field(default_factory=dict)
+    #: How many ports it listens on by being a kernel.
+    own_ports: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,24 @@ class Snapshot:
     accounts: Mapping[str, Account] = field(default_factory=dict)
     members: Mapping[str, Sequence[Process]] = field(default_factory=dict)
     wddm: bool = False
+    #: When the driver was asked, on the monotonic clock.
+    clock: float = -math.inf
+    #: The ids of the idle kernels that listen on a port of their own.
+    serving: Collection[str] = ()
+
+    @property
+    def is_linux(self) -> bool:
+        """Linux proper: under WSL2, Windows manages the GPU."""
+        return sys.platform == "linux" and not self.wddm
+
+    def held_under(self, pid: int, gpu: str) -> int:
+        """What a process and its descendants have on a GPU."""
+        return sum(
+            size or 0
+            for account in self.accounts.values()
+            for process, size in account.entries.get(gpu, {}).items()
+            if any(ancestor.pid == pid for ancestor in process.lineage())
+        )
 
     def sizes(self, holder_id: str) -> dict[Process, int | None]:
         """What each of a holder's processes has on all GPUs together."""
@@ -87,7 +110,8 @@ class Survey:
         self._holders: dict[str, Holder] = {}
         self._last_good: Snapshot | None = None
         self._devices: object = None
-        self._attempted_at = datetime.now(UTC)
+        self._attempted_at = datetime.now(UTC), time.monotonic()
+        self._listeners = Listeners()
 
     def __enter__(self) -> Self:
         return self
@@ -127,7 +151,7 @@ class Survey:
         background: bool,
         scrutinize: Collection[str],
     ) -> Snapshot:
-        at = datetime.now(UTC)
+        at = datetime.now(UTC), time.monotonic()
         reading = self._reader.read(background=background)
         previous_devices, self._devices = self._devices, reading.devices
         previous_attempt, self._attempted_at = self._attempted_at, at
@@ -159,7 +183,13 @@ class Survey:
             driver_version=reading.driver_version,
             cuda_version=reading.cuda_version,
         )
-        self._last_good = Snapshot(state, at, accounts, members, reading.wddm)
+        idle = {
+            key: (facts.own_ports, facts.cells.turns)
+            for key, facts in kernels.items()
+            if key in self._holders and self._holders[key].state == "idle"
+        }
+        serving = self._listeners.among(idle, members, scrutinize)
+        self._last_good = Snapshot(state, at[0], accounts, members, reading.wddm, at[1], serving)
         return as_stale(self._last_good, reading.problem) if reading.problem else self._last_good
 
     def _add_estimates(
@@ -227,7 +257,7 @@ def as_stale(last_good: Snapshot | None, problem: Finding | None) -> Snapshot:
     """What to show without a new reading: the last figures marked as old, or nothing."""
     if last_good is None or not last_good.state.gpus:
         return Snapshot(State("unavailable", problem=problem), datetime.now(UTC))
-    holders = tuple(replace(holder, actions=()) for holder in last_good.state.holders)
+    holders = tuple(with_actions(holder, current=False) for holder in last_good.state.holders)
     since = last_good.state.stale_since or last_good.at
     old = replace(
         last_good.state, status="stale", stale_since=since, problem=problem, holders=holders
@@ -244,7 +274,7 @@ def _holder(
 ) -> Holder:
     owner, usage, pids = account.owner, account.usage(), account.pids()
     size, root = total_of(usage), owner.root
-    return Holder(
+    holder = Holder(
         owner.id,
         owner.kind,
         owner.label,
@@ -256,22 +286,23 @@ def _holder(
         peak_bytes=max(size or 0, (previous and previous.peak_bytes) or 0) or size,
         pids=pids,
         usage=usage,
-        actions=_actions(owner, members, meter.state),
+        reach=_reach(owner, members),
         origin=owner.origin,
         user=owner.user,
         note=owner.note,
         jobs=jobs_of(_processes_of(account), account.entries) if owner.kind == "terminal" else (),
     )
+    return with_actions(holder)
 
 
-def _actions(owner: Owner, members: Sequence[Process], state: Activity) -> tuple[Action, ...]:
-    """What can be done without a server. A server adds the actions on its own kernels."""
+def _reach(owner: Owner, members: Sequence[Process]) -> tuple[Literal["agent", "signal"], ...]:
+    """Without a guard, which knows more of its own kernels."""
     if owner.kind not in ("terminal", "leftover", "process"):
         return ()
     if any(p.program.role == "jupyter_server" or p.pid == os.getpid() for p in members):
         return ()
-    reachable = owner.kind == "process" and owner.head and owner.head.program.connection_file
-    return ("release", "end") if reachable and state == "idle" else ("end",)
+    is_kernel = owner.kind == "process" and owner.head and owner.head.program.connection_file
+    return ("agent", "signal") if is_kernel else ("signal",)
 
 
 def _processes_of(account: Account) -> set[Process]:

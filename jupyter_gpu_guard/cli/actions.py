@@ -9,6 +9,7 @@ import click
 from rich.text import Text
 
 from ..model import Action, GoneError, Holder, HolderDetails, Outcome, RefusedError
+from ..room.giving_way import may_give_way
 from ..units import NOTICEABLE_BYTES, format_bytes
 from .machine import Machine, open_machine
 from .names import complete_name, find_holder
@@ -191,7 +192,7 @@ def _ask_and_act(machine: Machine, holder: Holder, action: Action, yes: bool, **
     while True:
         cost = machine.appraise(holder, action, **body)
         if cost.working and not body.get("force"):
-            doing = "is parked" if holder.state == "parked" else "may be working"
+            doing = f"is {holder.state}" if holder.state in ("parked", "lost") else "may be working"
             raise RefusedError("busy", f"{holder.label} {doing}. Add --force to go ahead anyway.")
         if not yes:
             click.confirm(plain(f"{cost.message} {cost.question}"), abort=True, err=True)
@@ -208,7 +209,7 @@ def _release_all_idle(machine: Machine) -> None:
     state = machine.look().state
     if state.problem:
         raise RefusedError(state.problem.cause, state.problem.summary)
-    idle = [h for h in state.holders if h.state == "idle" and "release" in h.actions]
+    idle = [holder for holder in state.holders if may_give_way(holder, "release")]
     if not idle:
         say("No idle kernel has anything to release.")
     failures = 0
@@ -224,7 +225,7 @@ def _release_all_idle(machine: Machine) -> None:
 
 def _not_offered(holder: Holder, action: Action) -> str:
     offered = f"It accepts: {', '.join(holder.actions)}." if holder.actions else ""
-    now = f" while it is {holder.state}" if holder.state in ("busy", "parked") else ""
+    now = f" while it is {holder.state}" if holder.state in ("busy", "parked", "lost") else ""
     return f"{holder.label} does not accept {action}{now}. {offered}".strip()
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 import psutil
 
+from ..codec import to_json
 from ..diagnosis.doctor import Environment, run_doctor
-from ..model import to_json
 from .machine import open_machine
 from .terminal import plain
 

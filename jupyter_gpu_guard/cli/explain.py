@@ -12,10 +12,11 @@ from typing import BinaryIO
 import click
 import psutil
 
+from ..codec import to_json
 from ..diagnosis.diagnose import diagnose
 from ..diagnosis.facts import Facts, gather_facts
 from ..diagnosis.log import MAX_LOG_BYTES, LogTooLargeError
-from ..model import Holder, Remedy, State, to_json
+from ..model import Holder, Remedy, State
 from ..units import MIB
 from ..visible_devices import allowed_gpus, selection_environment
 from .machine import open_machine

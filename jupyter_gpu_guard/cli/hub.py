@@ -45,10 +45,10 @@ def hub(ip: str | None, budget: int | None, anonymize_users: bool, requests_file
         raise click.ClickException("The service needs JupyterHub 5 or later in its environment.")
 
     # Imported late, because every other command works without JupyterHub.
-    from ..hub.exchange import Exchange
-    from ..hub.ledger import Ledger
-    from ..hub.mailbox import Mailbox
-    from ..hub.service import serve
+    from ..hub.service.app import serve
+    from ..hub.service.exchange import Exchange
+    from ..hub.service.ledger import Ledger
+    from ..hub.service.mailbox import Mailbox
 
     logging.basicConfig(
         level=logging.INFO, format="[%(levelname).1s %(asctime)s gpu-guard] %(message)s"

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from ..attribution.survey import Survey
+from ..attribution.survey import Snapshot, Survey
 from ..model import Action, Cost, GoneError, Holder, Outcome, RefusedError, State
 from .overview import Overview, merge
 from .servers import Server, running_servers
@@ -25,7 +25,7 @@ class Machine:
 
     def look(self) -> Overview:
         with ThreadPoolExecutor() as pool:
-            local = pool.submit(self._local_state)
+            local = pool.submit(self._local_reading)
             servers = running_servers()
             states = dict(zip(servers, pool.map(self._state_of, servers), strict=True))
         overview = merge({key: state for key, state in states.items() if state}, local.result())
@@ -47,12 +47,12 @@ class Machine:
 
         return standalone.cost_of_end(self.survey, holder.id, **body)
 
-    def _local_state(self) -> State:
+    def _local_reading(self) -> Snapshot:
         for _ in range(_FIRST_READINGS):
-            state = self.survey.state()
+            state = (snapshot := self.survey.take()).state
             if state.gpus or not state.problem or state.problem.cause != "driver_hung":
                 break
-        return state
+        return snapshot
 
     def _state_of(self, server: Server) -> State | None:
         try:

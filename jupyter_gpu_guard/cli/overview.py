@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..attribution.survey import biggest_first
+from ..attribution.survey import Snapshot, biggest_first
 from ..model import Gpu, Holder, State
 from .servers import Server
 
@@ -14,14 +14,14 @@ from .servers import Server
 class Overview:
     state: State
     #: What this process's own driver shows, which a server in another job may not share.
-    local: State
+    local: Snapshot
     #: The server that acts on each holder, or ``None`` where this process must.
     servers: Mapping[str, Server | None]
 
 
-def merge(by_server: Mapping[Server, State], local: State) -> Overview:
+def merge(by_server: Mapping[Server, State], local: Snapshot) -> Overview:
     """Each kernel and terminal as its own server knows it, and everything else once."""
-    views: list[tuple[Server | None, State]] = [*by_server.items(), (None, local)]
+    views: list[tuple[Server | None, State]] = [*by_server.items(), (None, local.state)]
     views = [view for view in views if view[1].gpus] or views[:1]
     found = [
         (server, holder)
@@ -43,7 +43,10 @@ def merge(by_server: Mapping[Server, State], local: State) -> Overview:
     holders = biggest_first([holder for _, holder in found])
     oldest = next((state for _, state in views if state.status == "stale"), views[0][1])
     balanced = tuple(_balance(gpu, holders) for gpu in gpus.values())
-    merged = replace(oldest, gpus=balanced, holders=holders)
+    line = next((state for _, state in views if state.waiting or state.reserved), oldest)
+    merged = replace(
+        oldest, gpus=balanced, holders=holders, waiting=line.waiting, reserved=line.reserved
+    )
     return Overview(merged, local, {holder.id: server for server, holder in found})
 
 

@@ -17,8 +17,8 @@ from urllib.parse import quote, urlsplit
 import psutil
 from jupyter_core.paths import jupyter_runtime_dir
 
+from ..codec import decode
 from ..model import Action, Cost, GoneError, HolderDetails, Outcome, RefusedError, State
-from .decoding import decode
 
 _READ_SECONDS = 20
 # Parking copies all of a kernel's GPU memory.

@@ -9,7 +9,8 @@ from datetime import UTC, datetime
 import click
 from rich.live import Live
 
-from ..model import State, to_json
+from ..codec import to_json
+from ..model import State
 from .machine import Machine, open_machine
 from .table import render_state
 from .terminal import console

@@ -14,6 +14,8 @@ from ..model import Finding, Gpu, Holder, State, Usage
 from ..units import NOTICEABLE_BYTES, format_bytes, format_duration
 from .terminal import finding_lines, plain
 
+_AWAY = ("parked", "lost")
+
 
 def render_state(state: State, now: datetime) -> RenderableType:
     return Group(*_sections(state, now))
@@ -28,9 +30,13 @@ def _sections(state: State, now: datetime) -> Iterator[RenderableType]:
         yield _heading(gpu)
         yield from _problem(gpu.problem)
         yield from _table(list(_rows_on(gpu, state, now)))
-    if parked := [holder for holder in state.holders if holder.state == "parked"]:
-        yield Text("Parked", "bold")
-        yield from _table([(holder.label, "", _details(holder, now)) for holder in parked])
+    for away in _AWAY:
+        if holders := [holder for holder in state.holders if holder.state == away]:
+            yield Text(away.title(), "bold")
+            yield from _table([(holder.label, "", _details(holder, now)) for holder in holders])
+    if state.waiting:
+        yield Text("Waiting", "bold")
+        yield from _table([(waiter.label, "", waiter.summary) for waiter in state.waiting])
 
 
 def _problem(finding: Finding | None) -> list[Text]:
@@ -48,7 +54,7 @@ def _heading(gpu: Gpu) -> Text:
 def _rows_on(gpu: Gpu, state: State, now: datetime) -> Iterator[tuple[str, str, str]]:
     for holder in sorted(state.holders, key=lambda holder: -holder.bytes_on(gpu.uuid)):
         for usage in holder.usage:
-            if usage.gpu == gpu.uuid and holder.state != "parked":
+            if usage.gpu == gpu.uuid and holder.state not in _AWAY:
                 yield holder.label, _amount(usage), _details(holder, now)
     if (gpu.unattributed_bytes or 0) >= NOTICEABLE_BYTES:
         yield "Unattributed", format_bytes(gpu.unattributed_bytes), gpu.note or ""

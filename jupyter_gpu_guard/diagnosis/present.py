@@ -8,8 +8,9 @@ from datetime import datetime
 from typing import get_args
 
 from ..model import Action, Finding, Gpu, Remedy, State
+from ..room.remedies import remedies_for_room
+from ..room.wording import describe_holder
 from ..units import format_bytes
-from .remedies import describe_holder, remedies_for_room, rivals_on
 
 
 def as_of_now(
@@ -22,8 +23,12 @@ def as_of_now(
         return replace(finding, remedies=tuple(r for r in finding.remedies if _works(r, state)))
 
     own = holder.bytes_on(gpu.uuid) if (holder := state.holder(holder_id)) else 0
-    rivals = [rival for rival in rivals_on(state, gpu, holder_id) if rival.kind != "desktop"]
-    if not rivals if gpu.exclusive else gpu.free_bytes + own >= shortage.needed_bytes:
+    rivals = [rival for rival in state.rivals_on(gpu, holder_id) if rival.kind != "desktop"]
+    if (
+        not rivals
+        if gpu.exclusive
+        else state.room_on(gpu, holder_id) + own >= shortage.needed_bytes
+    ):
         return replace(
             finding,
             summary=f"There is room now: GPU {gpu.index} has {format_bytes(gpu.free_bytes)} free.",
@@ -39,14 +44,13 @@ def as_of_now(
     if not gpu.exclusive and largest < (gpu.unattributed_bytes or 0):
         blamed = [rival for rival in blamed if rival.id in finding.holders]
     described = (f"{describe_holder(rival, gpu, now)}." for rival in blamed[:2])
-    remedies = remedies_for_room(state, gpu, shortage.needed_bytes - own, holder_id, allowed_gpus)
-    involved = {holder_id, *(rival.id for rival in blamed)}
+    needed, among = shortage.needed_bytes - own, {rival.id for rival in blamed}
     unchanged = not blamed and not finding.holders
     return replace(
         finding,
         summary=finding.summary if unchanged else " ".join((shortage.opening, *described)),
         holders=tuple(rival.id for rival in blamed),
-        remedies=tuple(remedy for remedy in remedies if remedy.holder in involved),
+        remedies=remedies_for_room(state, gpu, needed, holder_id, allowed_gpus, among),
     )
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..model import Gpu, Holder
+from ..room.remedies import HEADROOM_BYTES
 from ..units import GIB, MIB, format_bytes
 from ..visible_devices import visible_gpus
 from .facts import Facts
 from .figures import Figures
-from .remedies import HEADROOM_BYTES, rivals_on
 
 #: The most that a CUDA context adds to what a framework says it holds.
 _CONTEXT_BYTES = GIB
@@ -89,7 +89,7 @@ def measure_pressure(facts: Facts, figures: Figures) -> Pressure | None:
 def _by_driver(facts: Facts, gpu: Gpu, requested: int | None) -> Pressure | None:
     if not gpu.total_bytes or gpu.free_bytes is None or gpu.used_bytes is None:
         return None
-    present = rivals_on(facts.state, gpu, facts.holder_id)
+    present = facts.state.rivals_on(gpu, facts.holder_id)
     rivals = tuple(rival for rival in present if rival.id not in facts.newcomers)
     late = sum(rival.bytes_on(gpu.uuid) for rival in present if rival.id in facts.newcomers)
     usage = [use for use in facts.holder.usage if use.gpu == gpu.uuid] if facts.holder else []

@@ -5,17 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..model import Finding, Gpu, Holder, Remedy, Shortage, Variable
+from ..room.remedies import HEADROOM_BYTES, end_children, move_remedies, remedies_for_room
+from ..room.wording import describe_holder
 from ..units import MIB, format_bytes
 from ..visible_devices import GROW_ON_DEMAND
 from .facts import Facts
 from .pressure import Pressure
-from .remedies import (
-    HEADROOM_BYTES,
-    describe_holder,
-    end_children,
-    move_remedies,
-    remedies_for_room,
-)
 from .signatures import Match
 from .wording import advice
 
@@ -92,10 +87,8 @@ def _room(facts: Facts, pressure: Pressure, blamed: tuple[Holder, ...]) -> tuple
     gpu = pressure.gpu
     if gpu is None:
         return ()
-    needed = _needed(pressure, gpu)
-    remedies = remedies_for_room(facts.state, gpu, needed, facts.holder_id, facts.allowed_gpus)
-    involved = {facts.holder_id, *(holder.id for holder in blamed)}
-    return tuple(remedy for remedy in remedies if remedy.holder in involved)
+    needed, among = _needed(pressure, gpu), {holder.id for holder in blamed}
+    return remedies_for_room(facts.state, gpu, needed, facts.holder_id, facts.allowed_gpus, among)
 
 
 def preallocation(match: Match, facts: Facts, pressure: Pressure) -> Finding:
@@ -159,7 +152,7 @@ def _held_elsewhere(facts: Facts, pressure: Pressure) -> tuple[str, list[Remedy]
         who = f"{len(children)} child processes of this kernel hold"
         if len(children) == 1:
             who = f"This kernel's child process {children[0].name} (PID {children[0].pid}) holds"
-        return f"{who} {format_bytes(held)} of the {total}.", [*end_children(holder, gpu, 0)]
+        return f"{who} {format_bytes(held)} of the {total}.", [end_children(holder, gpu)]
     for part in facts.parts:
         if part.gpu == gpu.uuid and part.reference in _KEPT and 2 * part.bytes >= own:
             nameless = f"{format_bytes(part.bytes)} of the {total} is in no variable."

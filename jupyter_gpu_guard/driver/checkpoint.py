@@ -2,7 +2,7 @@
 
 Every function blocks for as long as the driver takes, and none raises. The calls are made by a
 process of its own that finishes even if this one dies, since a copy that is cut short loses
-its target. ``started_at`` is psutil's ``create_time``, and keeps a reused PID from being touched.
+its target. ``started_at`` is as ``start_of`` gives it, and keeps a reused PID from being touched.
 """
 
 from __future__ import annotations
@@ -14,11 +14,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-import psutil
-
+from ..identity import start_of
 from . import child
 
-ProcessState = Literal["running", "parked", "locked", "lost", "unknown"]
+#: ``untouched`` is whatever it was before.
+ProcessState = Literal["running", "parked", "locked", "lost", "unknown", "untouched"]
 
 LOCK_TIMEOUT_SECONDS = 10.0
 READY = "ready"
@@ -64,7 +64,7 @@ def probe(gpu_uuid: str, has_room: Callable[[], bool] = lambda: True) -> Proof:
         started = next(answers, None)
         if started != READY:
             return started or Proof("fails", "The test process crashed while starting CUDA.")
-        started_at = psutil.Process(target.pid).create_time()
+        started_at = start_of(target.pid) or 0
         result = park(target.pid, started_at)
         if result.state != "parked":
             return Proof("fails", f"A test process could not be parked. {result.message}")
@@ -86,15 +86,17 @@ def _run(
     try:
         process = child.start("checkpoint_process", *arguments, environment=environment)
     except OSError as error:
-        return Result("unknown", f"Nothing was changed: no process could be started ({error}).")
+        return Result("untouched", f"Nothing was changed: no process could be started ({error}).")
+    touched = False
     with process:
         for answer in child.answers(process):
             if isinstance(answer, Result):
                 return answer
             if not may_go_on():
                 return Result("parked", "There is no longer room, so the process stays parked.")
+            touched = True  # It asks before its first step.
             _go_ahead(process)
-    return Result("unknown", "The driver crashed or did not answer.")
+    return Result("unknown" if touched else "untouched", "The driver crashed or did not answer.")
 
 
 def _go_ahead(process: subprocess.Popen[bytes]) -> None:

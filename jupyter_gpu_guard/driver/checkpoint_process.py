@@ -8,18 +8,15 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-import psutil
-
+from ..identity import start_of
 from . import child
 from .checkpoint import READY, ProcessState, Result
 from .cuda import ILLEGAL_STATE, NOT_INITIALIZED, Cuda, CudaError
 
 _STATES: dict[int, ProcessState] = {0: "running", 1: "locked", 2: "parked", 3: "lost"}
-_STATE_TIMEOUT_SECONDS = 30
-# Start times are reckoned from the boot time, which Linux rounds to a second and NTP moves.
-_START_TOLERANCE_SECONDS = 1.5
+_HANG_SECONDS = 30
 _ENDED = Result("lost", "The process has ended.")
 
 
@@ -28,15 +25,18 @@ class Target:
         self._pid, self._started_at = pid, started_at
         self._cuda = Cuda()
 
-    def park(self, lock_timeout: float) -> Result:
+    def park(self, lock_timeout: float, may_lock: Callable[[], bool]) -> Result:
         before = self.state()
+        if before.state == "unknown" or not may_lock():
+            return Result("untouched", before.message)
         if before.state not in ("running", "locked"):
             return before
         if before.state == "running":
             try:
                 self._step("Lock", round(lock_timeout * 1000))
             except CudaError as error:
-                return self._roll_back(f"It could not be locked: {error}.")
+                after = self._roll_back(f"It could not be locked: {error}.")
+                return Result("untouched", after.message) if after.state == "unknown" else after
         try:
             self._step("Checkpoint")
         except CudaError as error:
@@ -58,22 +58,19 @@ class Target:
     def state(self) -> Result:
         if not self._lives():
             return _ENDED
-        # This call is known to hang, and abandoning it changes nothing.
-        watchdog = threading.Timer(_STATE_TIMEOUT_SECONDS, os._exit, [1])
-        watchdog.start()
         number = ctypes.c_int()
         try:
-            self._cuda.call("cuCheckpointProcessGetState", self._pid, ctypes.byref(number))
+            with _or_exit():
+                self._cuda.call("cuCheckpointProcessGetState", self._pid, ctypes.byref(number))
         except CudaError as error:
             return Result("unknown", f"The driver cannot tell its state: {error}.")
-        finally:
-            watchdog.cancel()
         state = _STATES.get(number.value, "unknown")
         return Result(state, f"The driver reports the process as {state}.")
 
     def _restore(self, may_restore: Callable[[], bool]) -> Result | None:
         try:
-            self._cuda.call("cuInit", 0)
+            with _or_exit():
+                self._cuda.call("cuInit", 0)
         except CudaError as error:
             return Result("parked", f"It stays parked: {error}.")
         if not may_restore():
@@ -102,12 +99,18 @@ class Target:
         self._cuda.call(f"cuCheckpointProcess{name}", self._pid, arguments)
 
     def _lives(self) -> bool:
-        try:
-            process = psutil.Process(self._pid)
-            same = abs(process.create_time() - self._started_at) < _START_TOLERANCE_SECONDS
-            return same and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            return False
+        return start_of(self._pid) == self._started_at
+
+
+@contextlib.contextmanager
+def _or_exit() -> Iterator[None]:
+    """For a call that is known to hang, and that changes nothing if it is abandoned."""
+    watchdog = threading.Timer(_HANG_SECONDS, os._exit, [1])
+    watchdog.start()
+    try:
+        yield
+    finally:
+        watchdog.cancel()
 
 
 def main(operation: str, pid: str, started_at: str, lock_timeout: str) -> None:
@@ -121,9 +124,12 @@ def main(operation: str, pid: str, started_at: str, lock_timeout: str) -> None:
     try:
         target = Target(int(pid), float(started_at))
     except OSError as error:
-        send(Result("unknown", f"The CUDA driver cannot be loaded: {error}."))
+        send(Result("untouched", f"The CUDA driver cannot be loaded: {error}."))
         return
-    send(target.park(float(lock_timeout)) if operation == "park" else target.resume(parent_agrees))
+    if operation == "park":
+        send(target.park(float(lock_timeout), parent_agrees))
+    else:
+        send(target.resume(parent_agrees))
 
 
 if __name__ == "__main__":

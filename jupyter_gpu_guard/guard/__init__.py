@@ -1,4 +1,4 @@
-"""Puts the parts together for one server, and carries out what the policies decide."""
+"""What watches a set of kernels, with or without a Jupyter server."""
 
 from .guard import Guard
 

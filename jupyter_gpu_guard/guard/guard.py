@@ -1,127 +1,114 @@
-"""Everything that one server's routes can ask for."""
+"""Puts the parts together for one set of kernels, and answers whatever can be asked about them."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from typing import Any, Literal
-
-from jupyter_server.serverapp import ServerApp
+from typing import Any, Literal, Protocol
 
 from .._version import __version__
 from ..actions import outside
 from ..actions.dispatcher import Dispatcher
+from ..actions.giving_way import give_way
 from ..actions.journal import Journal
 from ..actions.on_kernels import KernelActions
-from ..actions.request import ActionRequest
-from ..attribution.survey import Survey
-from ..concurrency import Tasks
+from ..actions.request import ActionRequest, Appraiser, Order, Performer
+from ..actions.under_way import UnderWay
+from ..advice.explanations import Cell, Explanations
+from ..advice.failures import Failures
+from ..advice.peak_memory import PeakMemory
+from ..advice.start_warnings import StartWarnings
+from ..attribution.survey import Snapshot, Survey
+from ..concurrency import Signal, Tasks
+from ..idle.keeper import IdleKeeper
 from ..kernels.kernel import Kernel
 from ..kernels.registry import KernelRegistry
-from ..model import (
-    Action,
-    Cost,
-    Finding,
-    GoneError,
-    Holder,
-    HolderDetails,
-    Outcome,
-    RefusedError,
-    State,
-)
-from ..monitor.monitor import Monitor
+from ..kernels.source import KernelSource, Origin
+from ..model import Action, Finding, GoneError, HolderDetails, Outcome, RefusedError, State
+from ..monitor.background import BackgroundReadings
+from ..monitor.monitor import Monitor, View
+from ..parking.by_driver import ByDriver
+from ..parking.offer import with_park_offers
+from ..parking.proofs import Proofs
 from ..parking.service import Parking
-from ..policy.warning import Thresholds
-from ..preferences import Preferences
+from ..placement.service import Placement
+from ..preferences import Choices, Preferences
+from ..room.giving_way import may_give_way
+from ..room.thresholds import Thresholds
 from ..settings import GpuGuardSettings
 from ..visible_devices import allowed_gpus, visible_gpus
-from .beat import Beat
-from .explanations import Cell, Explanations
-from .failures import Failures
-from .idle_keeper import IdleKeeper
-from .peaks import Peaks
-from .placement import Placement
-from .reports import doctor_report, holder_details
-from .start_warnings import StartWarnings
+from ..waiting.service import Waits
+from ..waiting.tickets import Tickets
+from .closer_look import doctor_report, holder_details
+
+
+class OtherUsers(Protocol):
+    """What a JupyterHub adds."""
+
+    def view(self, snapshot: Snapshot) -> State: ...
+
+    async def ask(self, order: Order) -> Outcome: ...
 
 
 class Guard:
     def __init__(
         self,
-        server: ServerApp,
+        source: KernelSource,
         settings: GpuGuardSettings,
         log: logging.Logger,
         emit: Callable[[str, dict[str, Any]], None],
+        other_users: OtherUsers | None = None,
     ) -> None:
         self.settings, self.log, self.emit = settings, log, emit
-        tasks = self._tasks = Tasks(log)
+        #: To be called when the state has changed between two readings.
+        self.changed: Signal[[]] = Signal(log)
+        tasks = self.tasks = Tasks(log)
         preferences = self._preferences = Preferences(settings)
-        registry = self.registry = KernelRegistry(server, preferences, tasks)
+        registry = self.registry = KernelRegistry(source, preferences, tasks)
+        proofs = self._proofs = Proofs(self.changed)
+        under_way, tickets = UnderWay(self.changed), Tickets(registry, self.changed)
+
+        views: list[View] = [other_users.view] if other_users else []
+        views += [partial(with_park_offers, preferences, proofs), under_way.view, tickets.view]
         survey = Survey(anonymize=settings.anonymize_users)
-        monitor = self.monitor = Monitor(survey, registry, tasks, log)
-        self.journal = Journal(log, emit)
-        dispatcher = self._dispatcher = Dispatcher(monitor, self.journal, settings, tasks)
+        monitor = self.monitor = Monitor(survey, registry, views, self.changed, tasks)
+        self._background = BackgroundReadings(registry, monitor, settings, tasks)
+
+        self._by_driver = ByDriver(proofs, monitor, tickets, preferences, tasks)
+        parking = Parking(self._by_driver, registry, tickets, under_way, tasks)
+        journal = self.journal = Journal(log, emit)
+        dispatcher = self.dispatcher = Dispatcher(
+            *_actions(KernelActions(registry), parking, other_users),
+            monitor,
+            under_way,
+            journal,
+            settings.action_timeout,
+            tasks,
+        )
+        self._waits = Waits(tickets, registry, monitor, dispatcher, tasks, self._announce)
 
         thresholds = Thresholds(settings.warn_below_bytes, settings.warn_below_fraction)
-        self._warnings = StartWarnings(monitor, thresholds, tasks, self._announce)
-        self._placement = Placement(monitor, preferences, settings, tasks, self._on_placed)
-        self._explanations = Explanations(self._announce)
-        self._failures = Failures(monitor, settings, tasks, self._explanations)
-        self._parking = Parking(registry, monitor, dispatcher, preferences, tasks, self._announce)
         self._idle = IdleKeeper(
-            registry, dispatcher, self.journal, preferences, settings, thresholds, tasks
+            monitor, dispatcher, journal, preferences, settings, thresholds, tasks
         )
-        self._beat = Beat(server, registry, monitor, settings, tasks)
-        peaks, on_kernels = Peaks(registry), KernelActions(registry, server.session_manager)
-
-        registry.placement = self._placement.for_launch
-        followers = (
-            self._warnings,
-            self._placement,
-            self._explanations,
-            self._failures,
-            self._parking,
-            self._beat,
-            peaks,
+        self._warnings = StartWarnings(registry, monitor, thresholds, tasks, self._announce)
+        self._placement = Placement(
+            registry, monitor, preferences, settings, tasks, self._on_placed
         )
-        registry.listeners += [lambda *_: monitor.changed(), *(one.on_event for one in followers)]
-        observers = (
-            self._warnings,
-            self._explanations,
-            self._failures,
-            self._parking,
-            self._idle,
-            self._beat,
-            peaks,
-        )
-        monitor.observers += [observer.on_reading for observer in observers]
-        monitor.amendments += [self._parking.amend, dispatcher.with_progress]
-        dispatcher.performers |= {
-            "release": on_kernels.release,
-            "drop": on_kernels.drop,
-            "restart": on_kernels.restart,
-            "shutdown": on_kernels.shutdown,
-            "end": outside.end,
-            "park": self._parking.park,
-            "resume": self._parking.resume,
-        }
-        dispatcher.appraisers |= {
-            "drop": on_kernels.cost_of_drop,
-            "restart": partial(on_kernels.cost_of_restart, "restart"),
-            "shutdown": partial(on_kernels.cost_of_restart, "shutdown"),
-            "end": outside.cost_of_end,
-        }
+        self._explanations = Explanations(registry, monitor, self._announce)
+        self._failures = Failures(registry, monitor, settings, tasks, self._explanations)
+        self._peaks = PeakMemory(registry, monitor)
 
     def start(self) -> None:
-        self._beat.start()
+        self._background.start()
 
     def close(self) -> None:
         self.registry.close()
-        self._tasks.cancel()
+        self.tasks.cancel()
         self.monitor.close()
 
     @property
@@ -139,24 +126,51 @@ class Guard:
     async def state(self, *, background: bool = False) -> State:
         return (await self.monitor.recent(background=background)).state
 
-    async def act(self, holder_id: str, action: Action, request: ActionRequest) -> Outcome:
-        return await self._dispatcher.act(holder_id, action, request)
+    def end_launch(self, kernel_id: str, returncode: int | None) -> None:
+        """Its source is about to restart it. ``returncode`` is given if it died by itself."""
+        if (kernel := self.registry.kernels.get(kernel_id)) and kernel.launch:
+            kernel.launch.returncode = returncode
+            self.registry.end(kernel)
 
-    async def appraise(self, holder_id: str, action: Action, request: ActionRequest) -> Cost:
-        return await self._dispatcher.appraise(holder_id, action, request)
+    def variables_for_launch(self, kernel_id: str, origin: Origin) -> Mapping[str, str]:
+        if kernel := self.registry.kernels.get(kernel_id):
+            choices = kernel.choices
+        else:
+            choices = (
+                self._preferences.of_notebook(origin.notebook) if origin.notebook else Choices()
+            )
+        return self._placement.for_launch(origin.mark, choices, origin.inherited)
 
-    def amend_state(self, amend: Callable[[State], State]) -> None:
-        self.monitor.amendments.append(amend)
+    async def wait(
+        self, kernel_id: str, needed_bytes: int, gpu: str | None = None, hold: bool = True
+    ) -> dict[str, Any]:
+        await self._waits.join(await self.registry.find(kernel_id), needed_bytes, gpu, hold)
+        return await self.kernel(kernel_id)
 
-    def add_action(
-        self, action: Action, perform: Callable[[Holder, ActionRequest], Awaitable[Outcome]]
-    ) -> None:
-        self._dispatcher.performers[action] = lambda order: perform(order.holder, order.request)
+    async def stop_waiting(self, kernel_id: str) -> dict[str, Any]:
+        await self._waits.leave(await self.registry.find(kernel_id))
+        return await self.kernel(kernel_id)
+
+    async def give_way(self, action: Action, request: ActionRequest) -> Outcome:
+        """Release or park every kernel on the request's GPUs that may give way."""
+        there = [
+            holder
+            for holder in (await self.state()).holders
+            if holder.kernel and holder.state != "parked" and any(map(holder.is_on, request.gpus))
+        ]
+        # Where none may, the idle ones say why.
+        idle = [holder for holder in there if holder.state == "idle"]
+        chosen = [holder for holder in idle if may_give_way(holder, action)] or idle
+        if there and not chosen:
+            raise RefusedError("busy", "Your notebooks on that GPU are working.")
+        return await give_way(self.dispatcher, [(holder, action) for holder in chosen], request)
 
     async def answer_for_owner(
         self, gpus: Collection[str], asker: str
     ) -> tuple[Literal["release", "park"], Outcome] | None:
-        return await self._idle.answer_for_owner(await self.monitor.recent(), gpus, asker)
+        if any(kernel.listing.connections for kernel in self.registry.kernels.values()):
+            return None  # The owner is there to answer.
+        return await self._idle.answer_for_owner(await self.state(), gpus, asker)
 
     async def holder(self, holder_id: str) -> HolderDetails:
         snapshot = await self.monitor.recent()
@@ -175,6 +189,7 @@ class Guard:
         diagnosis = self._explanations.latest.get(kernel)
         visible = visible_gpus(gpus, launch.cuda_environment()) if launch else None
         allowed = allowed_gpus(gpus, launch.inherited) if launch else ()
+        wait, obstacle = self._waits.describe(kernel)
         return {
             "warning": standing and standing.finding,
             "diagnosis": diagnosis and self._explanations.current(kernel, diagnosis, state),
@@ -182,9 +197,10 @@ class Guard:
             "crashed": bool(diagnosis and diagnosis.crashed),
             "on_cpu": bool(diagnosis and diagnosis.on_cpu),
             "diagnosis_dismissed": bool(diagnosis and diagnosis.dismissed),
-            "waiting": self._parking.waiting(kernel.holder_id),
+            "wait": wait,
+            "waiting": obstacle,
             "holder_id": kernel.holder_id,
-            "wants_gpu": choices.used_gpu or bool(launch and launch.imported_framework),
+            "wants_gpu": choices.used_gpu or bool(launch and launch.agent.imported_framework),
             "warning_seen": bool(standing and standing.seen),
             "muted": choices.muted,
             "pinned": choices.pinned,
@@ -206,10 +222,10 @@ class Guard:
         if explanation := changes.pop("explanation_dismissed", None):
             self._explanations.dismiss(kernel, explanation)
         if copy := changes.pop("saved_as", None):
-            self.registry.copy_choices(kernel, copy)
+            await self.registry.copy_choices(kernel, copy)
         if "gpus" in changes:
             self._placement.check(kernel, changes["gpus"], (await self.monitor.fresh()).state)
-        self.registry.change_choices(kernel, changes)
+        await self.registry.change_choices(kernel, changes)
         if seen is not None and (standing := self._warnings.by_launch.get(kernel.holder_id)):
             standing.seen = seen
         if dismissed is not None and (diagnosis := self._explanations.latest.get(kernel)):
@@ -219,7 +235,7 @@ class Guard:
                 self._placement.choose_again(kernel.launch, changes["gpus"])
             await self._placement.apply(kernel, patiently=True)
             await self.monitor.fresh(background=True)
-        self.monitor.changed()
+        self.changed()
         self._announce(kernel.id)
         return await self.kernel(kernel_id)
 
@@ -230,33 +246,31 @@ class Guard:
         kernel = await self.registry.find(kernel_id) if kernel_id else None
         return await doctor_report(await self.state(), kernel)
 
-    def preferences(self) -> dict[str, Any]:
+    async def preferences(self) -> dict[str, Any]:
+        await self._preferences.refresh()
         return {
             "version": __version__,
             "allow_park": self._preferences.in_force("allow_park"),
             "grow_on_demand": self._preferences.in_force("grow_on_demand"),
             "locked": self._preferences.locked(),
-            "park_proof": self._parking.proofs.summary(self.latest),
+            "park_proof": self._proofs.summary(self.latest),
             "idle_policy": self._idle.describe(),
         }
 
     async def change_preferences(self, changes: dict[str, bool]) -> dict[str, Any]:
-        self._preferences.change(changes)
-        self.monitor.changed()
+        await self._preferences.change(changes)
+        self.changed()
         if changes.get("allow_park"):
-            self._tasks.start(self._parking.prove_if_allowed())
+            self.tasks.start(self._by_driver.prove())
         if "grow_on_demand" in changes:
             await asyncio.gather(*map(self._placement.apply, self.registry.kernels.values()))
-        return self.preferences()
+        return await self.preferences()
 
     async def follow_file(self, source: str, target: str | None) -> None:
-        """Keep a notebook's choices and its kernel through a rename, also while it is closed."""
-        at = self.registry.notebook_at
+        """Keep a notebook's choices through a rename, also while it is closed."""
+        at = self.registry.source.notebook_at
         with suppress(RefusedError):
-            self._preferences.move(at(source), at(target) if target else None)
-        if target:
-            await self.registry.follow_rename(source, target)
-            self.monitor.changed()
+            await self._preferences.move(at(source), at(target) if target else None)
 
     def _on_placed(self, kernel: Kernel) -> None:
         self._warnings.judge_soon(kernel)
@@ -264,3 +278,25 @@ class Guard:
 
     def _announce(self, kernel_id: str) -> None:
         self.emit("kernel", {"kernel_id": kernel_id})
+
+
+def _actions(
+    on_kernels: KernelActions, parking: Parking, other_users: OtherUsers | None
+) -> tuple[dict[Action, Performer], dict[Action, Appraiser]]:
+    performers: dict[Action, Performer] = {
+        "release": on_kernels.release,
+        "drop": on_kernels.drop,
+        "restart": on_kernels.restart,
+        "shutdown": on_kernels.shutdown,
+        "end": outside.end,
+        "park": parking.park,
+        "resume": parking.resume,
+    }
+    if other_users:
+        performers["ask"] = other_users.ask
+    return performers, {
+        "drop": on_kernels.cost_of_drop,
+        "restart": partial(on_kernels.cost_of_restart, "restart"),
+        "shutdown": partial(on_kernels.cost_of_restart, "shutdown"),
+        "end": outside.cost_of_end,
+    }

@@ -7,6 +7,7 @@ two sides be upgraded separately.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Annotated, Literal
 
@@ -127,3 +128,9 @@ class News(Message):
     incoming: tuple[Request, ...] = ()
     outgoing: tuple[Request, ...] = ()
     budget_bytes: int | None = None
+
+
+def overall_state(states: Iterable[Activity]) -> Activity:
+    """Several things are idle only when each of them is."""
+    distinct = set(states)
+    return "busy" if "busy" in distinct else "idle" if distinct == {"idle"} else "unknown"

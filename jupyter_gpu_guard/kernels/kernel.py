@@ -7,29 +7,23 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ..preferences import Choices
 from .launch import Launch
+from .source import Listing
 
 
 @dataclass(eq=False)
 class Kernel:
     id: str
-    manager: Any
+    listing: Listing
     #: ``None`` for a remote kernel, and between a death and the restart.
     launch: Launch | None = None
-    remote: bool = False
-    #: The API paths of its sessions, notebooks first.
-    paths: tuple[str, ...] = ()
     #: The end of each path, with as many folders as tell it from any other kernel's.
     names: tuple[str, ...] = ()
-    is_console: bool = False
-    console_name: str = ""
     #: Where its choices are stored. A kernel without a notebook keeps them in memory alone.
     notebook: Path | None = None
     choices: Choices = field(default_factory=Choices)
-    connections: int = 0
 
     @property
     def holder_id(self) -> str:
@@ -39,13 +33,9 @@ class Kernel:
 
     @property
     def label(self) -> str:
-        if self.is_console:
-            return self.console_name or "Console"
+        if self.listing.console_name is not None:
+            return self.listing.console_name or "Console"
         return ", ".join(self.names) or f"Kernel {self.id[:8]}"
-
-    @property
-    def speaks_python(self) -> bool:
-        return bool(self.manager.kernel_spec.language.lower() == "python")
 
 
 def shortest_names(paths: Collection[str]) -> dict[str, str]:

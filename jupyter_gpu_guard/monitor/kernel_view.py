@@ -1,4 +1,4 @@
-"""Adds what only the server knows about its kernels to their holders."""
+"""Adds what only the guard knows about its kernels to their holders."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..attribution.survey import Snapshot, biggest_first
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Launch
-from ..model import Action, FrameworkMemory, GpuMemory, Holder, Job, KernelTraits, State
+from ..model import FrameworkMemory, GpuMemory, Holder, Job, KernelTraits, State, Usage
 from ..visible_devices import GROW_ON_DEMAND
 
 _FRAMEWORK_NAMES = {"tensorflow": "TensorFlow", "jax": "JAX", "rapids": "RAPIDS"}
@@ -24,72 +24,71 @@ def with_kernels(snapshot: Snapshot, kernels: Iterable[Kernel]) -> State:
     surveyed = {holder.id: holder for holder in state.holders if holder.id in by_id}
     for key, kernel in by_id.items():
         holder = surveyed.get(key)
-        if holder or kernel.remote or (kernel.launch and kernel.launch.parked):
+        if holder or kernel.listing.remote or (kernel.launch and kernel.launch.park.is_away):
             holder = holder or Holder(key, "kernel", kernel.label, kernel.id)
-            holder = _describe(holder, kernel, snapshot)
-            usable = state.status == "ok" or kernel.remote
-            holders.append(holder if usable else replace(holder, actions=()))
+            holders.append(_describe(holder, kernel, snapshot))
     return replace(state, holders=biggest_first(holders))
 
 
 def _describe(holder: Holder, kernel: Kernel, snapshot: Snapshot) -> Holder:
-    launch = kernel.launch
+    launch, listing = kernel.launch, kernel.listing
+    is_console = listing.console_name is not None
     traits = KernelTraits(
-        kernel.paths, kernel.is_console, kernel.connections, pinned=kernel.choices.pinned
+        listing.paths, is_console, listing.connections, pinned=kernel.choices.pinned
     )
-    actions: tuple[Action, ...] = ("restart", "shutdown")
     if launch is None:
-        return replace(holder, actions=actions, note=_REMOTE, kernel=replace(traits, remote=True))
+        return replace(holder, note=_REMOTE, kernel=replace(traits, remote=True))
 
+    cells, park = launch.cells, launch.park
     # Before the agent is in, a cell may have begun that our socket was too late to hear of.
-    running = launch.running or (not launch.has_agent and _server_says_busy(kernel))
-    if launch.parked:
-        holder = replace(holder, state="parked", idle_since=None, bytes=holder.bytes or 0)
+    running = cells.running or (not launch.agent.is_ready and listing.busy)
+    if park.is_away:
+        lost = park.phase == "lost"
+        holder = replace(
+            holder, state="lost" if lost else "parked", idle_since=None, bytes=holder.bytes or 0
+        )
     elif running:
         holder = replace(holder, state="busy", idle_since=None)
-    elif launch.has_agent:
-        actions = ("release", "drop", *actions)
-    if holder.idle_since and (ended := launch.cells().last_ended):
+    if holder.idle_since and cells.last_used:
         # A short cell can have come and gone since the reading.
-        holder = replace(holder, idle_since=max(holder.idle_since, ended))
-    if children := _children(snapshot, launch):
-        actions = (*actions, "end")
-    grows = GROW_ON_DEMAND.items() <= launch.environment.items()
+        holder = replace(holder, idle_since=max(holder.idle_since, cells.last_used))
+    children = _children(snapshot, launch)
     return replace(
         holder,
         label=kernel.label,
-        actions=actions,
+        reach=("agent",) if launch.agent.is_ready else (),
         jobs=children,
         peak_bytes=max(launch.peak_bytes, holder.peak_bytes or 0) or None,
         memory=_memory(launch, snapshot.state, children),
-        note=_why_release_cannot_help(kernel, launch),
+        note=park.trouble if park.is_away else _why_release_cannot_help(kernel, launch),
         kernel=replace(
             traits,
             running_cell=running,
-            grow_on_demand=grows,
-            resume_needs=launch.resume_needs,
+            cell_waits=cells.held,
+            serving=holder.id in snapshot.serving,
+            grow_on_demand=GROW_ON_DEMAND.items() <= launch.environment.items(),
+            resume_needs=tuple(Usage(*need) for need in park.needs.items()),
         ),
     )
 
 
-def _server_says_busy(kernel: Kernel) -> bool:
-    return getattr(kernel.manager, "execution_state", None) == "busy"
-
-
 def _children(snapshot: Snapshot, launch: Launch) -> tuple[Job, ...]:
     """Only the agent can tell a kernel from its children, since a launcher may come before it."""
-    if (itself := snapshot.member(launch.id, launch.status.get("pid"))) is None:
+    if (itself := snapshot.member(launch.id, launch.agent.status.get("pid"))) is None:
         return ()
     return snapshot.jobs(launch.id, snapshot.sizes(launch.id).keys() - set(itself.lineage()))
 
 
 def _memory(launch: Launch, state: State, children: Sequence[Job]) -> FrameworkMemory | None:
-    status = launch.status
-    if not status or launch.parked:
+    status = launch.agent.status
+    if not status or launch.park.is_away:
         return None
     by_gpu = []
     for gpu, device in launch.devices(state.gpus).items():
-        cache, pinned = device["cache_bytes"], launch.pinned_by_error.get(device["ordinal"], 0)
+        cache, pinned = (
+            device["cache_bytes"],
+            launch.agent.pinned_by_error.get(device["ordinal"], 0),
+        )
         without_cache = 0 if status["keeps_memory"] or children else None
         releasable = without_cache if cache is None else cache + pinned
         by_gpu.append(GpuMemory(gpu, cache, device["live_bytes"], releasable))
@@ -101,7 +100,8 @@ def _memory(launch: Launch, state: State, children: Sequence[Job]) -> FrameworkM
         # Release does not reach a child.
         releasable_bytes=(releasable or 0) if children else releasable,
         preallocated=status["preallocated"],
-        managed=any(device["managed_bytes"] for device in status["devices"]),
+        managed=status["has_managed"]
+        or any(device["managed_bytes"] for device in status["devices"]),
         by_gpu=tuple(by_gpu),
     )
 
@@ -112,13 +112,11 @@ def _total(sizes: Iterable[int | None]) -> int | None:
 
 
 def _why_release_cannot_help(kernel: Kernel, launch: Launch) -> str | None:
-    if launch.parked:
-        return None
-    if not kernel.speaks_python:
+    if not kernel.listing.speaks_python:
         return "Release needs a Python kernel. This one gives its memory back when it restarts."
-    if launch.agent_refusal:
-        return f"{launch.agent_refusal} This one gives its memory back when it restarts."
-    if names := launch.status.get("keeps_memory"):
+    if launch.agent.refusal:
+        return f"{launch.agent.refusal} This one gives its memory back when it restarts."
+    if names := launch.agent.status.get("keeps_memory"):
         subject = " and ".join(_FRAMEWORK_NAMES.get(name, name) for name in names)
         verb = "keep their" if len(names) > 1 else "keeps its"
         return f"{subject} {verb} memory until the kernel exits, so Release cannot free it."

@@ -9,9 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from .. import storage
-from ..attribution.processes import verified
-from ..model import RefusedError, Usage
+from ..codec import decode
+from ..identity import identity_of, is_alive
+from ..model import RefusedError
 
 
 @dataclass(frozen=True)
@@ -25,16 +28,48 @@ class ParkRecord:
     connection_file: str
     server_pid: int
     server_started: float
+    #: The first release has only the two times above, which move when the clock is set.
+    identity: str | None = None
 
-    @property
-    def needs(self) -> tuple[Usage, ...]:
-        return tuple(Usage(gpu, size) for gpu, size in self.needed_bytes.items())
+    @classmethod
+    def of(
+        cls, holder_id: str, label: str, pid: int, needs: dict[str, int], connection_file: str
+    ) -> ParkRecord:
+        started, server = psutil.Process(pid).create_time(), psutil.Process()
+        return cls(
+            holder_id,
+            label,
+            pid,
+            started,
+            needs,
+            connection_file,
+            server.pid,
+            server.create_time(),
+            identity_of(pid),
+        )
+
+    def is_alive(self) -> bool:
+        if self.identity:
+            return is_alive(self.identity)
+        with suppress(psutil.Error):
+            kernel = psutil.Process(self.pid)
+            is_same = (
+                kernel.create_time() == self.started or self.connection_file in kernel.cmdline()
+            )
+            return is_same and kernel.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    def has_server(self) -> bool:
+        with suppress(psutil.Error):
+            return any(one.pid == self.server_pid for one in psutil.Process(self.pid).parents())
+        return False
 
     def save(self) -> None:
         storage.save(self._path(), vars(self))
 
     def delete(self) -> None:
-        self._path().unlink(missing_ok=True)
+        with suppress(OSError):
+            self._path().unlink()
 
     def _path(self) -> Path:
         return storage.runtime_directory() / f"parked-{self.holder_id}.json"
@@ -44,10 +79,9 @@ def all_records() -> list[ParkRecord]:
     """The records of kernels that are still alive. The others are deleted."""
     records = []
     for path in sorted(storage.runtime_directory().glob("parked-*.json")):
-        with suppress(RefusedError, KeyError):
-            content = storage.load(path)
-            record = ParkRecord(**{name: content[name] for name in ParkRecord.__annotations__})
-            if verified(record.pid, record.started):
+        with suppress(RefusedError, TypeError):
+            record = decode(ParkRecord, storage.load(path))
+            if record.is_alive():
                 records.append(record)
             else:
                 record.delete()

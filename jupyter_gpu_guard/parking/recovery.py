@@ -3,34 +3,48 @@
 from __future__ import annotations
 
 import asyncio
+import time
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from ..actions.outside import link_to
-from ..attribution.processes import verified
 from ..attribution.survey import Survey
 from ..model import Outcome, RefusedError
+from ..room.line import Line
+from ..room.planner import Need, plan
+from ..room.wording import as_finding
+from .by_driver import restore
 from .records import ParkRecord, all_records
-from .restore import restore
-from .safety import lack_of_room
 
 
 def orphans() -> list[ParkRecord]:
-    return [r for r in all_records() if not verified(r.server_pid, r.server_started)]
+    return [record for record in all_records() if not record.has_server()]
 
 
 def recover(survey: Survey, record: ParkRecord) -> Outcome:
-    result = restore(record, survey.state)
-    if result.state == "parked":
-        finding = lack_of_room(survey.state(), record.needs, record.holder_id, datetime.now(UTC))
-        raise RefusedError(
-            "no_room", f"{record.label}: {finding.summary if finding else result.message}"
-        )
-    if result.state != "running":
-        raise RefusedError("failed", f"{record.label} was not resumed. {result.message}")
+    name, line, snapshot = record.label, Line(), survey.take()
+    need = Need(
+        record.holder_id, "restore", name, record.needed_bytes, time.monotonic(), (record.pid,)
+    )
+    if any(record.pid in holder.pids for holder in snapshot.state.holders):  # It is only locked.
+        need = replace(need, sizes=dict.fromkeys(need.sizes, 0))
+    line.turn(snapshot, [need])
+    try:
+        for one in plan(snapshot.state, line.needs(snapshot, [need])):
+            if one.need.id == need.id:
+                why = as_finding(one, snapshot.state, datetime.now(UTC)).summary
+                raise RefusedError("no_room", f"{name}: {why}")
+        reached = restore(record, survey.state)
+    finally:
+        line.turn(snapshot, [])
+    if reached.trouble:
+        raise RefusedError("failed", f"{name} was not resumed. {reached.trouble}")
+    if reached.is_away:
+        raise RefusedError("no_room", f"{name}: Its room has been taken, so it stays parked.")
     asyncio.run(_open_gate(record))
     record.delete()
     connect = f"jupyter console --existing {record.connection_file}"
-    return Outcome(0, f"Resumed {record.label}. Connect to it with: {connect}")
+    return Outcome(0, f"Resumed {name}. Connect to it with: {connect}")
 
 
 async def _open_gate(record: ParkRecord) -> None:

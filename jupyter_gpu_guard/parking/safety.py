@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Mapping
 
-from ..diagnosis.remedies import describe_holder, remedies_for_room, rivals_on
-from ..model import Finding, Gpu, Holder, State, Usage
-from ..units import GIB, MIB, format_bytes
+from ..model import Holder, State
+from ..units import GIB, MIB
 
 OLDEST_DRIVER = 580
 MARGIN_BYTES = 512 * MIB
@@ -45,62 +43,34 @@ def why_unsafe(state: State, holder: Holder, *, linux: bool) -> str | None:
     return None
 
 
-def resume_needs(state: State, holder: Holder) -> tuple[Usage, ...] | None:
+def resume_needs(state: State, holder: Holder) -> dict[str, int] | None:
     """Its usage plus a margin on each GPU, or ``None`` if that much could never be free."""
-    needs = []
+    needs = {}
     for gpu in state.gpus:
         if held := holder.bytes_on(gpu.uuid):
-            movable = (h for h in rivals_on(state, gpu, holder.id) if h.kind != "desktop")
-            spare = (gpu.free_bytes or 0) + sum(rival.bytes_on(gpu.uuid) for rival in movable)
-            # A full margin would leave a kernel that fills the card parked for ever.
-            margin = min(MARGIN_BYTES, spare // 2)
-            if margin < LEAST_MARGIN_BYTES:
+            free = gpu.free_bytes or 0
+            movable = (h for h in state.rivals_on(gpu, holder.id) if h.kind != "desktop")
+            if free + sum(rival.bytes_on(gpu.uuid) for rival in movable) < 2 * LEAST_MARGIN_BYTES:
                 return None
-            needs.append(Usage(gpu.uuid, held + margin))
-    return tuple(needs)
+            # With a full margin, one that fills the card could not return to the same neighbours.
+            needs[gpu.uuid] = held + max(LEAST_MARGIN_BYTES, min(MARGIN_BYTES, free // 2))
+    return needs
 
 
-def lack_of_room(
-    state: State, needs: Sequence[Usage], holder_id: str, now: datetime
-) -> Finding | None:
-    """Why the kernel cannot resume in this state, or ``None`` if it can."""
-    for need in needs:
-        gpu = state.gpu(need.gpu)
-        if state.status != "ok" or gpu is None or gpu.problem or gpu.free_bytes is None:
-            summary = "It cannot resume while its GPU cannot be read."
-            return Finding("driver_broken", summary, observed_at=now)
-        rivals = [rival for rival in rivals_on(state, gpu, holder_id) if rival.kind != "desktop"]
-        if gpu.free_bytes < (need.bytes or 0) or (gpu.exclusive and rivals):
-            return _contention(state, gpu, need, holder_id, rivals, now)
-    return None
+def has_room(state: State, needs: Mapping[str, int], holder_id: str | None) -> bool:
+    for uuid, size in needs.items():
+        gpu = state.gpu(uuid) if state.status == "ok" else None
+        if gpu is None or gpu.problem or (gpu.free_bytes or 0) < size:
+            return False
+        if gpu.exclusive and any(h.kind != "desktop" for h in state.rivals_on(gpu, holder_id)):
+            return False
+    return True
 
 
-def _contention(
-    state: State, gpu: Gpu, need: Usage, holder_id: str, rivals: Sequence[Holder], now: datetime
-) -> Finding:
-    if gpu.exclusive and rivals:
-        summary = f"It needs GPU {gpu.index} to itself to resume."
-    else:
-        needed, free = format_bytes(need.bytes), format_bytes(gpu.free_bytes)
-        summary = f"It needs {needed} on GPU {gpu.index} to resume, and {free} is free."
-    evidence = tuple(f"{describe_holder(rival, gpu, now)}." for rival in rivals[:3])
-    remedies = remedies_for_room(state, gpu, need.bytes, holder_id)
-    return Finding(
-        "contention",
-        " ".join((summary, *evidence[:1])),
-        holders=tuple(rival.id for rival in rivals[:3]),
-        evidence=evidence,
-        remedies=tuple(remedy for remedy in remedies if remedy.kind != "wait"),
-        observed_at=now,
-    )
-
-
-def is_steady(earlier: State, later: State, needs: Sequence[Usage]) -> bool:
+def is_steady(earlier: State, later: State, needs: Mapping[str, int]) -> bool:
     """Whether the room would last at the rate at which it shrank between two readings."""
-    for need in needs:
-        before, after = (
-            getattr(s.gpu(need.gpu), "free_bytes", None) or 0 for s in (earlier, later)
-        )
-        if after - _TREND_INTERVALS * max(before - after, 0) < (need.bytes or 0):
+    for uuid, size in needs.items():
+        before, after = (getattr(s.gpu(uuid), "free_bytes", None) or 0 for s in (earlier, later))
+        if after - _TREND_INTERVALS * max(before - after, 0) < size:
             return False
     return True

@@ -9,12 +9,13 @@ from jupyter_server.extension.application import ExtensionApp
 from jupyter_server.serverapp import ServerApp
 from jupyter_server.utils import url_path_join
 
+from ..codec import StateEncoder
 from ..guard import Guard
 from ..kernels.link import MESSAGE_TYPES
 from ..settings import GpuGuardSettings
 from . import handlers, hub_handlers, metrics
 from .base import API_ROOT
-from .encoder import StateEncoder
+from .kernels import ServerKernels
 
 _CONTENTS_EVENTS = "https://events.jupyter.org/jupyter_server/contents_service/v1"
 
@@ -28,7 +29,17 @@ class GpuGuard(GpuGuardSettings, ExtensionApp):
         self._events = server.event_logger
         for schema in Path(__file__).with_name("events").glob("*.yaml"):
             self._events.register_event_schema(schema)
-        self._guard = Guard(server, self, self.log, self._emit)
+        self._kernels = ServerKernels(server)
+        if self.hub_service_url:
+            from ..hub.client.neighbours import Neighbours
+            from ..hub.client.reporter import HubClient  # Its dependencies come with JupyterHub.
+
+            neighbours = Neighbours(self.hub_service_url)
+            self._guard = Guard(self._kernels, self, self.log, self._emit, neighbours)
+            self.settings["gpu_guard_hub"] = HubClient(self._guard, neighbours)
+        else:
+            self._guard = Guard(self._kernels, self, self.log, self._emit)
+        self._kernels.follow_launches(self._guard)
         self._unregister_metrics = metrics.register(self._guard)
         self.settings.update(gpu_guard=self._guard, gpu_guard_encoder=StateEncoder())
         self._events.add_listener(schema_id=_CONTENTS_EVENTS, listener=self._follow_file)
@@ -41,15 +52,12 @@ class GpuGuard(GpuGuardSettings, ExtensionApp):
         settings = serverapp.web_app.settings
         # These belong to other extensions, which may load after this one.
         if terminals := settings.get("terminal_manager"):
-            self._guard.registry.follow_terminals(terminals)
+            self._kernels.follow_terminals(terminals)
         page_config = settings.setdefault("page_config_data", {})
         untracked = page_config.get("untracked_message_types", ())
         page_config["untracked_message_types"] = list(dict.fromkeys((*untracked, *MESSAGE_TYPES)))
         self._guard.start()
-        if self.hub_service_url:
-            from ..hub.client import HubClient  # Its dependencies come with JupyterHub.
-
-            settings["gpu_guard_hub"] = client = HubClient(self._guard)
+        if client := settings.get("gpu_guard_hub"):
             client.start()
 
     async def stop_extension(self) -> None:
@@ -69,5 +77,8 @@ class GpuGuard(GpuGuardSettings, ExtensionApp):
     async def _follow_file(self, logger: object, schema_id: str, data: dict[str, str]) -> None:
         if data["action"] == "rename":
             await self._guard.follow_file(data["source_path"], data["path"])
+            await self._kernels.follow_rename(data["source_path"], data["path"])
+            await self._guard.registry.sync()
+            self._guard.changed()
         elif data["action"] == "delete":
             await self._guard.follow_file(data["path"], None)

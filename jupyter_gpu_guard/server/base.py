@@ -10,8 +10,9 @@ from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
+from ..codec import to_json
 from ..guard import Guard
-from ..model import GoneError, RefusedError, to_json
+from ..model import GoneError, RefusedError
 from .bodies import BadRequestError, read_body
 
 API_ROOT = "gpu-guard/api/v1"

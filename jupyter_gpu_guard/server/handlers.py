@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, get_args
 
 from ..actions.request import ActionRequest
-from ..guard.explanations import Cell
+from ..advice.explanations import Cell
 from ..model import Action
 from ..monitor.history import INTERVAL_SECONDS
 from .base import GuardHandler, reads, writes
@@ -46,7 +46,7 @@ class ActionHandler(GuardHandler):
             raise BadRequestError("Say what to drop, with names or history.")
         if dry_run and action not in ("drop", "restart", "shutdown", "end"):
             raise BadRequestError("Only drop, restart, shutdown and end have a dry run.")
-        perform = self.guard.appraise if dry_run else self.guard.act
+        perform = self.guard.dispatcher.appraise if dry_run else self.guard.dispatcher.act
         self.reply(await perform(holder_id, action, request))
 
 
@@ -58,6 +58,17 @@ class KernelHandler(GuardHandler):
     @writes
     async def patch(self, kernel_id: str) -> None:
         self.reply(await self.guard.change_kernel(kernel_id, self.body("KernelChange")))
+
+
+class WaitHandler(GuardHandler):
+    @writes
+    async def post(self, kernel_id: str) -> None:
+        body = self.body("WaitRequest")
+        self.reply(await self.guard.wait(kernel_id, int(body.pop("needed_bytes")), **body))
+
+    @writes
+    async def delete(self, kernel_id: str) -> None:
+        self.reply(await self.guard.stop_waiting(kernel_id))
 
 
 class OutputHandler(GuardHandler):
@@ -79,7 +90,7 @@ class DoctorHandler(GuardHandler):
 class PreferencesHandler(GuardHandler):
     @reads
     async def get(self) -> None:
-        self.reply(self.guard.preferences())
+        self.reply(await self.guard.preferences())
 
     @writes
     async def patch(self) -> None:
@@ -98,6 +109,7 @@ ROUTES: list[tuple[str, type[GuardHandler]]] = [
     ("holders/([^/]+)", HolderHandler),
     ("holders/([^/]+)/([^/]+)", ActionHandler),
     ("kernels/([^/]+)", KernelHandler),
+    ("kernels/([^/]+)/wait", WaitHandler),
     ("kernels/([^/]+)/output", OutputHandler),
     ("doctor", DoctorHandler),
     ("preferences", PreferencesHandler),

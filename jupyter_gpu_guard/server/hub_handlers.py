@@ -8,7 +8,7 @@ from ..model import GoneError
 from .base import GuardHandler, reads, writes
 
 if TYPE_CHECKING:
-    from ..hub.inbox import Inbox
+    from ..hub.client.inbox import Inbox
 
 
 class InboxHandler(GuardHandler):

@@ -90,6 +90,28 @@ paths:
         '403': { $ref: '#/components/responses/Forbidden' }
         '404': { $ref: '#/components/responses/Gone' }
         '409': { $ref: '#/components/responses/Refused' }
+  /kernels/{kernel_id}/wait:
+    parameters: [{ $ref: '#/components/parameters/KernelId' }]
+    post:
+      operationId: waitForRoom
+      summary: Hold the kernel's next cell, from any client, until that much is reserved for it
+      description: It answers at once. A second request changes the need, and keeps its place in the line.
+      requestBody:
+        required: true
+        content: { application/json: { schema: { $ref: 'schemas.yaml#/WaitRequest' } } }
+      responses:
+        '200': { $ref: '#/components/responses/Kernel' }
+        '400': { $ref: '#/components/responses/BadRequest' }
+        '403': { $ref: '#/components/responses/Forbidden' }
+        '404': { $ref: '#/components/responses/Gone' }
+        '409': { $ref: '#/components/responses/Refused' }
+    delete:
+      operationId: stopWaiting
+      summary: End the wait. The cell that is held, and those behind it, do not run
+      responses:
+        '200': { $ref: '#/components/responses/Kernel' }
+        '403': { $ref: '#/components/responses/Forbidden' }
+        '404': { $ref: '#/components/responses/Gone' }
   /kernels/{kernel_id}/output:
     parameters: [{ $ref: '#/components/parameters/KernelId' }]
     post:

@@ -55,6 +55,7 @@ Remedy:
     needed_bytes: { $ref: '#/Size', description: Free memory to wait for }
     command: { $ref: '#/Text', description: A shell command to copy. Nothing runs it }
     pids: { type: array, items: { type: integer }, description: The processes to end }
+    also: { type: array, items: { $ref: '#/Remedy' }, description: 'Actions that it takes too, and first, to be enough' }
 
 State:
   type: object
@@ -68,6 +69,28 @@ State:
     driver_version: { $ref: '#/Text' }
     cuda_version: { $ref: '#/Text', description: The newest CUDA that the driver supports }
     budget_bytes: { $ref: '#/Size', description: This user's advisory budget on a JupyterHub }
+    waiting: { type: array, items: { $ref: '#/Waiter' }, description: 'The needs of all your servers and commands here, first in line first' }
+    reserved: { type: array, items: { $ref: '#/Reservation' }, description: Room that was granted and is not yet in use }
+Waiter:
+  type: object
+  required: [label, kernel_id, needed_bytes, gpu, shortfall_bytes, place, holders, summary]
+  properties:
+    label: { type: string }
+    kernel_id: { $ref: '#/Text', description: Null for a command }
+    needed_bytes: { type: integer }
+    gpu: { $ref: '#/Text', description: Null while its GPU cannot be read }
+    shortfall_bytes: { type: integer, description: What must come free for it and for those before it }
+    place: { type: [integer, 'null'], description: 'In its GPU''s line, from 1. Null while that much cannot come free' }
+    holders: { $ref: '#/Texts', description: Ids of the holders that it waits for }
+    summary: { type: string }
+Reservation:
+  type: object
+  required: [label, gpu, bytes, holder_id]
+  properties:
+    label: { type: string }
+    gpu: { type: string }
+    bytes: { type: integer }
+    holder_id: { $ref: '#/Text' }
 Gpu:
   type: object
   required: [uuid, index, name, total_bytes, used_bytes, free_bytes, unattributed_bytes, utilization_percent, problem]
@@ -106,7 +129,7 @@ Holder:
     kind: { enum: [kernel, terminal, leftover, process, desktop, other_user] }
     label: { type: string }
     kernel_id: { $ref: '#/Text' }
-    state: { enum: [busy, idle, parked, unknown] }
+    state: { enum: [busy, idle, parked, lost, unknown], description: A kernel is lost when its restore has failed for good }
     idle_since: { $ref: '#/Time' }
     bytes: { $ref: '#/Size' }
     pids: { type: array, items: { type: integer }, description: Its processes on a GPU }
@@ -124,6 +147,8 @@ Holder:
     memory: { oneOf: [{ $ref: '#/FrameworkMemory' }, { type: 'null' }] }
     kernel: { oneOf: [{ $ref: '#/KernelTraits' }, { type: 'null' }] }
     jobs: { type: array, items: { $ref: '#/Job' }, description: 'A terminal''s GPU processes, or a kernel''s child ones, largest first' }
+    reach: { type: array, items: { enum: [agent, signal, hub] }, description: How it can be acted on }
+    under_way: { oneOf: [{ $ref: '#/Action' }, { type: 'null' }] }
 FrameworkMemory:
   type: object
   properties:
@@ -150,10 +175,14 @@ KernelTraits:
     connections: { type: integer, description: Open tabs and other clients }
     running_cell: { type: boolean }
     grow_on_demand: { type: boolean }
-    pinned: { type: boolean, description: Kept from the idle policy }
+    pinned: { type: boolean, description: Left alone by whatever acts without a person naming it }
     remote: { type: boolean, description: It runs on another machine }
     resume_needs: { type: array, items: { $ref: '#/Usage' }, description: Free memory that a parked kernel needs }
     park_refusal: { $ref: '#/Text', description: Why it cannot be parked even with parking on }
+    may_park: { type: boolean, description: Parking is on }
+    resume_refusal: { $ref: '#/Text', description: Why it cannot resume now }
+    serving: { type: boolean, description: 'It listens on a port of its own, and is left alone like a pinned one' }
+    cell_waits: { type: boolean, description: A cell is held at its gate }
 Job:
   type: object
   required: [pid, name, usage]
@@ -274,7 +303,19 @@ Kernel:
     crashed: { type: boolean, description: The diagnosis explains why the previous launch died }
     on_cpu: { type: boolean, description: The diagnosis says why an imported framework will run on the CPU }
     diagnosis_dismissed: { type: boolean, description: The user has closed this diagnosis }
-    waiting: { $ref: '#/OptionalFinding', description: Why a cell waits for this parked kernel to resume }
+    waiting: { $ref: '#/OptionalFinding', description: 'What is in the way of its wait, or of a cell that waits for it to resume' }
+    wait:
+      description: Its need, until the cell that it is for has started
+      type: [object, 'null']
+      required: [kind, needed_bytes, summary, granted, holds, cell_waits, cell_id]
+      properties:
+        kind: { enum: [cell, restore] }
+        needed_bytes: { type: integer }
+        summary: { $ref: '#/Text', description: Its place and whom it waits for. Null when nothing is in its way }
+        granted: { type: boolean }
+        holds: { type: boolean, description: Otherwise a client is to run its cells once it is granted }
+        cell_waits: { type: boolean, description: A cell is held at its gate }
+        cell_id: { $ref: '#/Text', description: The `cellId` in that cell's metadata }
     holder_id: { type: string, description: Changes with each launch }
     wants_gpu: { type: boolean, description: 'It imported a GPU framework, or its notebook used a GPU before' }
     warning_seen: { type: boolean, description: A client has shown this warning }
@@ -308,6 +349,16 @@ KernelChange:
     diagnosis_dismissed: { type: boolean }
     explanation_dismissed: { type: string, maxLength: 100, description: The id of an explanation to forget }
     saved_as: { type: string, maxLength: 4096, pattern: '^[^\x00]*$', description: 'The path of a copy of the notebook, which gets the same choices' }
+WaitRequest:
+  type: object
+  required: [needed_bytes]
+  additionalProperties: false
+  properties:
+    needed_bytes: { type: integer, minimum: 1, maximum: 1125899906842624 }
+    gpu: { type: string, maxLength: 100, description: A UUID. The default is the kernel's `cuda:0` }
+    hold:
+      description: False for a kernel without the agent. Nothing is held, and the client runs its cells once `wait.granted`
+      type: boolean
 CellOutput:
   type: object
   required: [text]

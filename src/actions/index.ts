@@ -102,8 +102,9 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
     commands.addCommand(CommandIDs.pin, {
       label: args =>
         args.holder ? trans.__('Keep When Idle') : trans.__('Keep This Kernel When Idle'),
-      caption: trans.__("Pin it, so that the server's idle policy leaves it alone."),
-      isVisible: () => !!model.preferences?.idle_policy,
+      caption: trans.__(
+        'Pin it, so that nothing releases, parks or shuts it down unless you name it.'
+      ),
       isEnabled: args => !!holderOf(args)?.kernel,
       isToggled: args => !!holderOf(args)?.kernel?.pinned,
       execute: async args => {

@@ -6,7 +6,7 @@ import type { ReadonlyPartialJSONObject as Args } from '@lumino/coreutils';
 import { reasonOf } from '../api/client';
 import type { Holder } from '../api/types';
 import { formatBytes } from '../format';
-import { isIdleKernel, sum } from '../holders';
+import { isIdleKernel, isSpared, sum } from '../holders';
 import type { IHost } from '../host';
 import { describeError, notify } from '../notify';
 import type { IActionCommand } from './catalog';
@@ -50,7 +50,9 @@ export async function perform(
 
 export function releasableKernels({ model }: IHost): Holder[] {
   const holders = model.state?.holders ?? [];
-  return holders.filter(holder => isIdleKernel(holder) && holder.actions.includes('release'));
+  return holders.filter(
+    holder => isIdleKernel(holder) && !isSpared(holder) && holder.actions.includes('release')
+  );
 }
 
 export async function releaseAll(host: IHost): Promise<void> {

@@ -16,7 +16,8 @@ import type {
   Outcome,
   Preferences,
   PreferencesChange,
-  State
+  State,
+  WaitRequest
 } from './types';
 
 /** The server answers within 3 s even with a hung driver, so a longer silence is the server's. */
@@ -85,6 +86,14 @@ export class Client {
     return this.request('PATCH', `kernels/${encode(id)}`, change);
   }
 
+  wait(kernelId: string, request: WaitRequest): Promise<Kernel> {
+    return this.request('POST', `kernels/${encode(kernelId)}/wait`, request);
+  }
+
+  stopWaiting(kernelId: string): Promise<Kernel> {
+    return this.request('DELETE', `kernels/${encode(kernelId)}/wait`);
+  }
+
   explainOutput(kernelId: string, output: CellOutput): Promise<{ diagnosis: Finding | null }> {
     return this.request('POST', `kernels/${encode(kernelId)}/output`, output);
   }
@@ -106,7 +115,11 @@ export class Client {
   }
 
   /** Call any route, given by its path under the API's root. */
-  async request<T>(method: 'GET' | 'POST' | 'PATCH', path: string, body?: object): Promise<T> {
+  async request<T>(
+    method: 'GET' | 'POST' | 'PATCH' | 'DELETE',
+    path: string,
+    body?: object
+  ): Promise<T> {
     const response = await this._fetch(path, { method, body: body && JSON.stringify(body) });
     return (await response.json()) as T;
   }

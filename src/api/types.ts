@@ -15,6 +15,7 @@ export type CellOutput = Schemas['CellOutput'];
 export type GpuChoice = Schemas['GpuChoice'];
 export type KernelChange = Schemas['KernelChange'];
 export type PreferencesChange = Schemas['PreferencesChange'];
+export type WaitRequest = Schemas['WaitRequest'];
 
 export type Cost = Answered<'Cost'>;
 export type DoctorReport = Answered<'DoctorReport'>;
@@ -33,3 +34,4 @@ export type Preferences = Answered<'Preferences'>;
 export type Remedy = Answered<'Remedy'>;
 export type State = Answered<'State'>;
 export type Usage = Answered<'Usage'>;
+export type Waiter = Answered<'Waiter'>;

@@ -6,7 +6,7 @@ import type { Contents } from '@jupyterlab/services';
 import type { ITranslator } from '@jupyterlab/translation';
 import { Signal } from '@lumino/signaling';
 
-import type { JournalEntry, Kernel, KernelChange } from '../api/types';
+import type { JournalEntry, Kernel, KernelChange, WaitRequest } from '../api/types';
 import type { IDocument, IGpuGuard } from '../tokens';
 
 abstract class Document<Panel extends NotebookPanel | ConsolePanel> implements IDocument {
@@ -39,6 +39,11 @@ abstract class Document<Panel extends NotebookPanel | ConsolePanel> implements I
   changeKernel(change: KernelChange): Promise<Kernel> {
     const id = this.kernelId ?? '';
     return this._inTurn(() => this._model.client.changeKernel(id, change));
+  }
+
+  wait(request: WaitRequest): Promise<Kernel> {
+    const id = this.kernelId ?? '';
+    return this._inTurn(() => this._model.client.wait(id, request));
   }
 
   focus(): void {

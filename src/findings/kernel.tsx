@@ -1,10 +1,9 @@
 import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { PageConfig, Time } from '@jupyterlab/coreutils';
 import { ITranslator } from '@jupyterlab/translation';
-import React, { useEffect, useState } from 'react';
+import React, { useState } from 'react';
 
 import type { Finding, Kernel } from '../api/types';
-import { QuietButton } from '../components/buttons';
 import { FindingNotice } from '../components/finding';
 import { Notice } from '../components/notice';
 import { Banner } from '../documents/banner';
@@ -31,28 +30,6 @@ function Diagnosis({ document, finding, crashed }: IProps & { crashed: boolean }
       offer={remedy => offerRemedy(remedy, document, host)}
       onDismiss={() => void attempt(document.changeKernel({ diagnosis_dismissed: true }), trans)}
     />
-  );
-}
-
-function Waiting({ document, finding }: IProps): JSX.Element {
-  const host = useHost();
-  const { model, trans } = host;
-  // The resume that follows shows its progress only in the state.
-  useEffect(() => {
-    const watching = model.watch();
-    return () => watching.dispose();
-  }, [model]);
-  return (
-    <FindingNotice
-      tone="warning"
-      heading={trans.__('A cell is waiting for this parked kernel.')}
-      finding={finding}
-      offer={remedy => (remedy.kind === 'wait' ? null : offerRemedy(remedy, document, host))}
-    >
-      <QuietButton onClick={() => void document.panel.sessionContext.session?.kernel?.interrupt()}>
-        {trans.__('Stop waiting')}
-      </QuietButton>
-    </FindingNotice>
   );
 }
 
@@ -103,7 +80,6 @@ function KernelNews({ document, kernel }: { document: IDocument; kernel: Kernel 
       {diagnosis && (crashed || kernel.on_cpu) && !kernel.diagnosis_dismissed && (
         <Diagnosis document={document} finding={diagnosis} crashed={crashed} />
       )}
-      {waiting && <Waiting document={document} finding={waiting} />}
       {holder?.state === 'parked' && holder.progress && !waiting && (
         <Notice tone="info" summary={holder.progress} />
       )}
@@ -114,7 +90,7 @@ function KernelNews({ document, kernel }: { document: IDocument; kernel: Kernel 
 
 export const kernelFindingsPlugin: JupyterFrontEndPlugin<void> = {
   id: 'jupyter-gpu-guard:kernel-findings',
-  description: 'Says why a kernel died or runs on the CPU, and why a cell waits for a parked one.',
+  description: 'Says why a kernel died or runs on the CPU, and how its resume is going.',
   autoStart: true,
   requires: [IGpuGuard, IDocuments, ITranslator],
   activate: (app, model: IGpuGuard, documents: IDocuments, translator: ITranslator) => {

@@ -36,7 +36,20 @@ export function offerRemedy(
           apply: async () => (await offer.apply()) && !cell.isDisposed && document.run([cell])
         }
       : offer;
-  const { holder, gpu, names, history, pids } = remedy;
+  const { holder, gpu, names, history, pids, also } = remedy;
+
+  if (also.length) {
+    const steps = [...also, { ...remedy, also: [] }];
+    const apply = async () => {
+      for (const step of steps) {
+        if (!(await offerRemedy(step, document, host)?.apply())) {
+          return false;
+        }
+      }
+      return true;
+    };
+    return andRunAgain({ label: remedy.label, apply });
+  }
 
   switch (remedy.kind) {
     case 'use_gpu':

@@ -17,18 +17,18 @@ function Warning(props: { document: IDocument; warning: StartWarning }): JSX.Ele
   const host = useHost();
   const { commands, trans } = host;
   const mute = () => void commands.execute(CommandIDs.muteWarning, { document: document.panel.id });
-  return (
-    warning.shown && (
-      <FindingNotice
-        tone="warning"
-        finding={warning.shown}
-        offer={remedy => offerRemedy(remedy, document, host)}
-        onDismiss={() => warning.dismiss()}
-      >
-        <QuietButton onClick={mute}>{trans.__('Never for this notebook')}</QuietButton>
-      </FindingNotice>
-    )
-  );
+  return document.kernel?.wait
+    ? null
+    : warning.shown && (
+        <FindingNotice
+          tone="warning"
+          finding={warning.shown}
+          offer={remedy => offerRemedy(remedy, document, host)}
+          onDismiss={() => warning.dismiss()}
+        >
+          <QuietButton onClick={mute}>{trans.__('Never for this notebook')}</QuietButton>
+        </FindingNotice>
+      );
 }
 
 export const warningPlugin: JupyterFrontEndPlugin<void> = {

@@ -25,6 +25,9 @@ function describe(kernel: Kernel, holder: Holder | undefined, host: IHost): stri
   if (holder?.state === 'parked') {
     return trans.__('Parked');
   }
+  if (holder?.state === 'lost') {
+    return trans.__('Lost');
+  }
   const usage = holder?.usage ?? [];
   const used = model.state?.gpus.filter(({ uuid }) => usage.some(({ gpu }) => gpu === uuid));
   const chosen = kernel.gpus === 'default' ? null : visibleGpus(kernel, host);

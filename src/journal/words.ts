@@ -13,7 +13,7 @@ export function isUnrequested({ why }: JournalEntry): boolean {
 }
 
 export function describeWhy(
-  { why, actor }: JournalEntry,
+  { why, actor, action }: JournalEntry,
   user: string | undefined,
   trans: TranslationBundle
 ): string {
@@ -21,7 +21,9 @@ export function describeWhy(
     return trans.__('Idle policy');
   }
   if (why === 'cell') {
-    return trans.__('A cell was run');
+    return action === 'resume'
+      ? trans.__('A cell was run')
+      : trans.__('To make room for %1', actor);
   }
   const isUser = why === 'request' && (actor === user || ANONYMOUS.test(actor));
   return isUser ? trans.__('Asked by you') : trans.__('Asked by %1', actor);

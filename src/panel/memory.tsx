@@ -12,6 +12,7 @@ import { FreeGpu, GpuCard } from './gpu';
 import { isFree, sharesByGpu } from './layout';
 import { HolderRow } from './row';
 import { ConnectionStatus, StateStatus } from './status';
+import { WaitingLine } from './waiting';
 
 const HISTORY_POLL_MS = 5000;
 
@@ -29,6 +30,7 @@ function Gpus({ state, history }: { state: State; history: History | null }): JS
           )}
         </div>
       ))}
+      {state.waiting.length > 0 && <WaitingLine waiters={state.waiting} />}
       {elsewhere.length > 0 && (
         <div className="jp-GpuGuard-gpu">
           <h4>{trans.__('Not on a GPU')}</h4>

@@ -38,7 +38,7 @@ function menuItems(holder: Holder, preferences: Preferences | null): Menu.IItemO
   const mayGrow = offered.includes('restart') && memory?.preallocated && !kernel?.grow_on_demand;
   const groups = [
     commandsOf(LOSSLESS_ACTIONS),
-    kernel && preferences?.idle_policy ? [CommandIDs.pin] : [],
+    kernel ? [CommandIDs.pin] : [],
     [...(mayGrow ? [CommandIDs.restartToGrow] : []), ...commandsOf(['restart', 'shutdown', 'end'])]
   ];
   return groups

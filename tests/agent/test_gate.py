@@ -34,14 +34,14 @@ def test_held_cells_run_once_and_in_order_when_the_gate_opens(closed):
     status = [m for m in closed.published if m["msg_type"] == "status"][-1]
     assert status["parent_header"]["msg_id"] == cells[0]
     assert status["content"]["execution_state"] == "busy"
-    assert closed.ask("gate") == {"status": "ok", "closed": True, "waiting": True}
+    assert closed.ask("gate") == {"status": "ok", "closed": True, "holding": False, "waiting": True}
     assert closed.ask("close_gate")["status"] == "ok"
 
     closed.ask("open_gate")
 
     assert [closed.reply(cell)["status"] for cell in cells] == ["ok", "ok"]
     assert closed.value("ran") == "['hook', 1, 'hook', 2]"
-    assert closed.ask("gate") == {"status": "ok", "closed": False, "waiting": False}
+    assert not any(map(closed.ask("gate").get, ("closed", "holding", "waiting")))
 
 
 def test_an_interrupt_ends_the_wait_with_the_cells_unrun(closed):
@@ -53,7 +53,12 @@ def test_an_interrupt_ends_the_wait_with_the_cells_unrun(closed):
     closed.wait_for("gpu_guard_event", event="gate_left")
     closed.wait_for("error", ename="KeyboardInterrupt")
     assert [closed.reply(cell)["status"] for cell in cells] == ["error", "aborted"]
-    assert closed.ask("gate") == {"status": "ok", "closed": True, "waiting": False}
+    assert closed.ask("gate") == {
+        "status": "ok",
+        "closed": True,
+        "holding": False,
+        "waiting": False,
+    }
     closed.ask("open_gate")
     assert closed.value("ran") == "[]"
     assert closed.attempt("pass")["execution_count"] == 3

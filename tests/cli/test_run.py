@@ -3,9 +3,10 @@ import sys
 
 import pytest
 from support.cells import CONTEXT, hold, holding_script, take
-from support.parking import store_proof
+from support.parking import parked, store_proof
+from support.waiting import eventually
 
-from jupyter_gpu_guard.cli.room import Need
+from jupyter_gpu_guard.cli.size import Size
 from jupyter_gpu_guard.model import Gpu
 from jupyter_gpu_guard.simulator import Simulator
 from jupyter_gpu_guard.units import GIB, MIB
@@ -31,7 +32,7 @@ def python(code):
     ],
 )
 def test_sizes_are_read_as_people_type_them(text, size):
-    assert Need.parse(text).on(Gpu("GPU-0", 0, "Simulated", total_bytes=10 * GIB)) == size
+    assert Size.parse(text).on(Gpu("GPU-0", 0, "Simulated", total_bytes=10 * GIB)) == size
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,7 @@ def test_sizes_are_read_as_people_type_them(text, size):
 )
 def test_nonsense_is_not_a_size(text):
     with pytest.raises(ValueError, match=r"not a size|more than nothing"):
-        Need.parse(text)
+        Size.parse(text)
 
 
 def test_the_command_lands_on_the_gpu_with_room_and_keeps_its_signals(cli, simulator):
@@ -89,6 +90,41 @@ def test_commands_that_wait_together_take_turns(cli):
     first.communicate("\n")
     assert second.communicate("\n")[0] == "started\n"
     assert (first.returncode, second.returncode) == (0, 0)
+
+
+def test_it_neither_overtakes_a_parked_kernel_nor_takes_its_room(cli, start_server, simulator):
+    store_proof(cli.directory / "home", sizes=("11 GiB", "6 GiB"))
+    server = start_server(simulator, "--GpuGuard.allow_park=True")
+    notebook, _ = parked(server, "first.ipynb", 8)
+    holder = cli.hold(8)
+    cell = notebook.start("model[0:1].item()")
+    eventually(server.waiting)
+    job = cli.start("run", "--need", "8G", "--wait", *holding_script(cli.directory, 7, "late.py"))
+    eventually(lambda: [one.split()[-1] for one in server.waiting()] == ["first.ipynb", "late.py"])
+    assert "You are number 2 in line, after first.ipynb" in cli("status").stdout
+
+    with simulator.holding_step("restore"):
+        holder.kill()
+        eventually(lambda: simulator.step_calls("restore"))
+        assert "reserved for first.ipynb" in cli("run", "--need", "8G", "true", status=125).stderr
+    assert notebook.wait(cell).result == "7"
+    assert len(server.waiting()) == 1
+
+    notebook.shut_down()
+    assert job.stdout.readline() == "ready\n"
+
+
+@pytest.mark.parametrize("serves", [False, True], ids=["pinned", "serving"])
+def test_pinned_and_serving_kernels_are_left_alone(cli, server, simulator, serves):
+    notebook = server.notebook("app.ipynb")
+    listen = "import socket; app = socket.create_server(('127.0.0.1', 0))"
+    notebook.run(f"{listen if serves else ''}\n{hold(1, cache=8)}")
+    notebook.change(pinned=not serves)
+    server.holder("app.ipynb", state="idle", where=lambda holder: holder["memory"])
+
+    assert "Try --wait." in cli("run", "--need", "7G", "--release", "true", status=125).stderr
+    cli("release", "--all-idle")
+    assert simulator.used_bytes() == 9 * GIB + CONTEXT
 
 
 def test_idle_kernels_are_released_and_then_parked_only_when_asked(cli, start_server, simulator):

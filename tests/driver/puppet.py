@@ -6,8 +6,9 @@ import pickle
 import subprocess
 import sys
 
-import psutil
 import pytest
+
+from jupyter_gpu_guard.identity import start_of
 
 PID_NAMESPACE = ("unshare", "-Urpf", "--mount-proc", "--kill-child")
 
@@ -63,7 +64,7 @@ class Puppet:
             stdout=subprocess.PIPE,
         )
         self.pid = self.process.pid
-        self.started_at = psutil.Process(self.pid).create_time()
+        self.started_at = start_of(self.pid)
 
     def send(self, expression):
         self.process.stdin.write(f"{expression}\n".encode())

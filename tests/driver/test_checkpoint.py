@@ -51,7 +51,7 @@ def test_a_process_that_has_ended_is_lost(target, identity):
 
 def test_a_process_without_cuda_is_left_alone(simulator, puppet):
     bystander = puppet(simulator)
-    assert park(bystander.pid, bystander.started_at).state == "unknown"
+    assert park(bystander.pid, bystander.started_at).state == "untouched"
     assert simulator.step_calls("lock") == 0
 
 
@@ -124,7 +124,7 @@ def test_a_copier_that_dies_leaves_the_state_unknown(simulator, identity):
 
 def test_a_process_that_cannot_start_changes_nothing(simulator, identity, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "deleted"))
-    assert park(*identity).state == "unknown"
+    assert park(*identity).state == "untouched"
     assert probe(simulator.uuids[0]).verdict == "untested"
 
 

@@ -5,11 +5,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from hub.reports import gpu, holding, report
-from jupyter_gpu_guard.hub import mailbox
-from jupyter_gpu_guard.hub.exchange import Exchange
-from jupyter_gpu_guard.hub.ledger import MAX_SERVERS_PER_USER, REPORT_BURST, Ledger
 from jupyter_gpu_guard.hub.messages import Answer, Ask, Report
-from jupyter_gpu_guard.hub.overview import take_overview
+from jupyter_gpu_guard.hub.service import mailbox
+from jupyter_gpu_guard.hub.service.exchange import Exchange
+from jupyter_gpu_guard.hub.service.ledger import MAX_SERVERS_PER_USER, REPORT_BURST, Ledger
+from jupyter_gpu_guard.hub.service.overview import take_overview
 from jupyter_gpu_guard.model import GoneError, RefusedError
 from jupyter_gpu_guard.units import GIB
 

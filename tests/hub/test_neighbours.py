@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hub.reports import IDLE_SINCE
+from jupyter_gpu_guard.allowed import with_actions
+from jupyter_gpu_guard.hub.client.neighbours import with_neighbours
 from jupyter_gpu_guard.hub.messages import Neighbour, Share
-from jupyter_gpu_guard.hub.neighbours import with_neighbours
 from jupyter_gpu_guard.model import Gpu, Holder, State, Usage
 from jupyter_gpu_guard.units import GIB
 
@@ -58,7 +59,7 @@ def test_a_user_seen_here_gains_idleness_and_keeps_the_measured_size(name):
     amended = with_neighbours(state(5, SEEN), [neighbour(name, 4, pids=[7])])
 
     [holder] = amended.holders
-    assert (holder.label, holder.bytes, holder.actions) == ("owner", 2, ("ask",))
+    assert (holder.label, holder.bytes, with_actions(holder).actions) == ("owner", 2, ("ask",))
     assert (holder.state, holder.idle_since) == ("idle", IDLE_SINCE)
 
 
@@ -67,7 +68,7 @@ def test_claiming_another_users_processes_changes_nothing_about_them():
 
     [holder] = with_neighbours(state(0, SEEN), [neighbour("forger", 2, pids=[7]), busy]).holders
 
-    assert (holder.label, holder.state, holder.actions) == ("owner", "busy", ())
+    assert (holder.label, holder.state, with_actions(holder).actions) == ("owner", "busy", ())
 
 
 def test_the_idle_part_of_a_busy_user_can_be_asked_for():
@@ -75,4 +76,8 @@ def test_the_idle_part_of_a_busy_user_can_be_asked_for():
 
     [holder] = with_neighbours(state(8 * GIB), [partly]).holders
 
-    assert (holder.state, holder.note, holder.actions) == ("busy", "3 GiB of it is idle.", ("ask",))
+    assert (holder.state, holder.note, with_actions(holder).actions) == (
+        "busy",
+        "3 GiB of it is idle.",
+        ("ask",),
+    )

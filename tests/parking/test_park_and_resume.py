@@ -103,6 +103,8 @@ def test_a_failed_checkpoint_is_rolled_back_and_a_failed_restore_is_told(server)
     notebook.start(CHECK)
     waiting = eventually(lambda: notebook.info()["waiting"])
     assert "only a restart helps" in waiting["summary"]
+    row = server.holder("A.ipynb", state="lost", under_way=None)
+    assert (row["actions"], row["kernel"]["resume_needs"]) == (["restart", "shutdown"], [])
     assert server.act(holder, "resume").status_code == 409
     assert server.simulator.step_calls("restore") == restores + 1
 

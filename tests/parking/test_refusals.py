@@ -1,5 +1,4 @@
 from dataclasses import replace
-from datetime import UTC, datetime
 
 import pytest
 from support.cells import hold
@@ -37,24 +36,24 @@ def test_what_is_known_to_be_unsafe_is_refused_with_its_reason(state, holder, li
     assert reason in safety.why_unsafe(state, holder, linux=linux)
 
 
-@pytest.mark.parametrize(("free", "margin"), [(7 * GIB, 512 * MIB), (400 * MIB, 200 * MIB)])
-def test_the_margin_is_one_that_can_come_free(free, margin):
-    assert safety.resume_needs(with_gpu(free_bytes=free), KERNEL) == (
-        Usage("GPU-a", 4 * GIB + margin),
-    )
+@pytest.mark.parametrize(("free", "margin"), [(7 * GIB, 512 * MIB), (200 * MIB, 100 * MIB)])
+def test_the_margin_is_one_that_is_free_as_soon_as_it_has_left(free, margin):
+    context = Holder("c", "process", "python", usage=(Usage("GPU-a", GIB),))
+    state = replace(with_gpu(free_bytes=free), holders=(KERNEL, context))
+    assert safety.resume_needs(state, KERNEL) == {"GPU-a": 4 * GIB + margin}
     assert safety.resume_needs(with_gpu(free_bytes=100 * MIB), KERNEL) is None
 
 
 def test_room_must_be_known_and_steady():
-    needs, now = [Usage("GPU-a", 4 * GIB)], datetime.now(UTC)
-    assert safety.lack_of_room(STATE, needs, "k", now) is None
+    needs = {"GPU-a": 4 * GIB}
+    assert safety.has_room(STATE, needs, "k")
     for doubtful in (
         replace(STATE, status="stale"),
         replace(STATE, gpus=()),
         with_gpu(free_bytes=None),
     ):
-        assert safety.lack_of_room(doubtful, needs, "k", now)
-    assert safety.lack_of_room(with_gpu(exclusive=True), needs, "another", now)
+        assert not safety.has_room(doubtful, needs, "k")
+    assert not safety.has_room(with_gpu(exclusive=True), needs, "another")
     assert safety.is_steady(STATE, with_gpu(free_bytes=7 * GIB - 10 * MIB), needs)
     assert not safety.is_steady(STATE, with_gpu(free_bytes=6 * GIB), needs)
 

@@ -167,7 +167,9 @@ wrong = st.one_of(
 )
 
 
-@pytest.mark.parametrize(("method", "path"), [each for each in OPERATIONS if each[0] != "GET"])
+@pytest.mark.parametrize(
+    ("method", "path"), [each for each in OPERATIONS if each[0] in ("POST", "PATCH")]
+)
 def test_a_bad_body_of_any_shape_is_refused_with_next_to_no_work(machine, method, path):
     server, holder, notebook = machine
     path = path.replace("holders/release", f"holders/{holder['id']}")

@@ -49,6 +49,9 @@ class Client:
     def journal(self):
         return self.get("journal")["entries"]
 
+    def waiting(self):
+        return [waiter["label"] for waiter in self.state()["waiting"]]
+
     def holders(self, **fields):
         return [h for h in self.state()["holders"] if fields.items() <= h.items()]
 

@@ -90,6 +90,19 @@ class Notebook:
     def change(self, **changes):
         return self.server.request("PATCH", f"kernels/{self.kernel_id}", changes)
 
+    def ask_for(self, gib, **body):
+        """The response to a request that its next cell wait for that much."""
+        body["needed_bytes"] = int(gib * 2**30)
+        return self.server.request("POST", f"kernels/{self.kernel_id}/wait", body)
+
+    def start_when_free(self, gib, code):
+        response = self.ask_for(gib)
+        assert response.ok, response.text
+        return self.start(code)
+
+    def stop_waiting(self):
+        assert self.server.request("DELETE", f"kernels/{self.kernel_id}/wait").ok
+
     def _receive(self, message):
         cell = self._cells.get(message["parent_header"].get("msg_id"))
         if cell is None:

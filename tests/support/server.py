@@ -135,7 +135,10 @@ class SharedServer(Server):
         for terminal in self.jupyter("GET", "terminals"):
             self.jupyter("DELETE", f"terminals/{terminal['name']}")
         eventually(self._is_empty)
+        # A change waits for the writes before it, and reads the file again.
+        self.request("PATCH", "preferences", {})
         (self.home / "data" / "gpu-guard" / "preferences.json").unlink(missing_ok=True)
+        self.request("PATCH", "preferences", {})
         shutil.rmtree(self.home / "data" / "kernels", ignore_errors=True)
         for path in self.root.iterdir():
             path.unlink()

@@ -103,6 +103,7 @@ export class Server {
     await expect
       .poll(() => this._call('GET', 'gpu-guard/api/v1/state'), { intervals: [100] })
       .toMatchObject(empty);
+    await this._call('PATCH', 'gpu-guard/api/v1/preferences'); // After any write that is under way.
     for (const name of ['root', 'config', 'data/gpu-guard', 'data/kernels', 'ipython']) {
       const folder = this._folder(name);
       readdirSync(folder).forEach(entry => rmSync(path.join(folder, entry), { recursive: true }));

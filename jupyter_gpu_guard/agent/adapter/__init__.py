@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, Callable
 
 from ..core import Agent
@@ -39,6 +39,8 @@ class Ipykernel:
         self._agent = Agent(self)
         #: By thread, whether each message that it is in the middle of is the user's.
         self._handling: dict[int, list[bool]] = {}
+        self._gated: GatedHandlers | None = None
+        self._fitting = threading.Lock()
         self._users_request = kernel.get_parent("shell")
         self._publish_status = kernel._publish_status
         patches = Patches()
@@ -59,19 +61,16 @@ class Ipykernel:
         if self._kernel.eventloop:
             self._agent.ask("wake")
 
-    def close_gate(self) -> None:
-        self._gated_handlers.close()
-
-    def open_gate(self) -> None:
-        if self._agent.gate.closed:
-            self._agent.gate.open()
-            self.call_soon(self._gated_handlers.leave_if_open)
-
-    @cached_property
-    def _gated_handlers(self) -> GatedHandlers:
+    def fit_gate(self, shut: Callable[[], None]) -> None:
         from .gated_handlers import GatedHandlers
 
-        return GatedHandlers(self._kernel, self._agent.gate)
+        with self._fitting:
+            self._gated = self._gated or GatedHandlers(self._kernel, self._agent.gate)
+        self._gated.fit(shut)
+
+    def remove_gate(self) -> None:
+        if self._gated:
+            self.call_soon(self._gated.leave_if_open)
 
     def _on_request(self, stream: Any, identity: object, request: dict[str, Any]) -> None:
         send = partial(

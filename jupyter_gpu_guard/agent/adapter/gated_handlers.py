@@ -2,10 +2,11 @@
 
 A CUDA call in a parked kernel blocks, often with the GIL held, and even a ``__repr__`` can make
 one. While the gate is closed, what a person runs waits for a resume. What clients send on their
-own is answered without the user's objects, or kept for later.
+own is answered without the user's objects, or kept for later. A gate that only holds a cell lets
+everything else pass.
 
-The patches are in only while the gate is closed. Each returns the original's coroutine instead
-of awaiting it, so that no frame of ours is under a cell.
+The patches are in only while the gate is closed or holds. Each returns the original's coroutine
+instead of awaiting it, so that no frame of ours is under a cell.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from ..patches import Patches
 Message = Dict[str, Any]
 
 _PARKED = "The kernel is parked. Run a cell to resume it."
-_INTERRUPTED = "The cell did not run: it was interrupted while it waited for its kernel."
+_INTERRUPTED = "The cell did not run: its wait for room on the GPU was ended."
 _MAX_DEFERRED = 1000
 _HARMLESS_DEBUG_COMMANDS = {
     "configurationDone",
@@ -40,48 +41,66 @@ class GatedHandlers:
         self._kernel = kernel
         self._gate = gate
         self._deferred: deque[Callable[[], None]] = deque(maxlen=_MAX_DEFERRED)
-        self._patches = Patches()
+        self._patches: Patches | None = None
+        self._patching = threading.Lock()
+        #: The threads whose present cell is not to run.
+        self._turned_back: set[int] = set()
 
-    def close(self) -> None:
-        self.leave_if_open()
-        handlers = self._kernel.shell_handlers
-        with self._patches.together():
-            self._wrap("do_execute", self._execute)
-            self._wrap("do_complete", self._complete)
-            self._wrap("do_inspect", self._inspect)
-            self._wrap("do_debug_request", self._debug)
-            self._wrap("do_shutdown", self._shutdown)
-            for kind in ("comm_open", "comm_msg", "comm_close"):
-                self._patches.set_item(handlers, kind, partial(self._comm, handlers[kind]))
-        self._gate.close()
+    def fit(self, shut: Callable[[], None]) -> None:
+        with self._patching:
+            self._patches = self._patches or self._patch()
+            shut()
 
     def leave_if_open(self) -> None:
-        """Take the patches out, and deliver what was kept for later."""
-        if not self._gate.closed:
-            self._patches.undo()
-            with suppress(IndexError):
-                while True:
-                    self._deferred.popleft()()
+        """Deliver what was kept for later, and take the patches out when none is needed."""
+        gate = self._gate
+        with self._patching:
+            needed = gate.closed or gate.holding or gate.waiting or self._turned_back
+            if self._patches and not needed:
+                self._patches.undo()
+                self._patches = None
+        with suppress(IndexError):
+            while not gate.closed:
+                self._deferred.popleft()()
 
-    def _wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
-        original = getattr(self._kernel, name)
-        # ipykernel reads these methods' signatures, which wraps preserves.
-        self._patches.set_method(self._kernel, name, wraps(original)(partial(wrapper, original)))
+    def _patch(self) -> Patches:
+        patches, handlers = Patches(), self._kernel.shell_handlers
+        methods: dict[str, Callable[..., Any]] = {
+            "do_execute": self._execute,
+            "do_complete": self._complete,
+            "do_inspect": self._inspect,
+            "do_debug_request": self._debug,
+            "do_shutdown": self._shutdown,
+        }
+        with patches.together():
+            for name, wrapper in methods.items():
+                original = getattr(self._kernel, name)
+                # ipykernel reads these methods' signatures, which wraps preserves.
+                patches.set_method(self._kernel, name, wraps(original)(partial(wrapper, original)))
+            for kind in ("execute_request", "comm_open", "comm_msg", "comm_close"):
+                handler = self._cell if kind == "execute_request" else self._comm
+                patches.set_item(handlers, kind, partial(handler, handlers[kind]))
+        return patches
 
-    def _admits(self, *, wait: bool) -> bool:
-        admitted = self._gate.admits(wait=wait)
-        if admitted:
-            self.leave_if_open()
-        return admitted
+    def _cell(self, original: Any, stream: object, identity: object, request: Message) -> Any:
+        if not request["content"].get("silent"):
+            if self._gate.admits(is_cell=True, cell_id=_field(request, "metadata", "cellId")):
+                self.leave_if_open()
+            else:
+                self._turned_back.add(threading.get_ident())
+                # The cells behind it were sent to run after it, whatever their client asked for.
+                request = {**request, "content": {**request["content"], "stop_on_error": True}}
+        return original(stream, identity, request)
 
-    def _execute(self, original: Any, code: str, silent: bool, *args: Any, **kw: Any) -> Any:
-        # The control thread must stay free to open the gate.
-        wait = not silent and threading.current_thread() is not self._kernel.control_thread
-        if self._admits(wait=wait):
-            return original(code, silent, *args, **kw)
-        name, text = ("KeyboardInterrupt", _INTERRUPTED) if wait else ("KernelParked", _PARKED)
+    def _execute(self, original: Any, *args: Any, **kw: Any) -> Any:
+        waited = threading.get_ident() in self._turned_back
+        if not (waited or self._gate.closed):
+            return original(*args, **kw)
+        self._turned_back.discard(threading.get_ident())
+        self.leave_if_open()
+        name, text = ("KeyboardInterrupt", _INTERRUPTED) if waited else ("KernelParked", _PARKED)
         error = {"ename": name, "evalue": text, "traceback": [f"{name}: {text}"]}
-        if wait:
+        if waited:
             topic = f"kernel.{self._kernel.ident}.error".encode()
             self._kernel.send_response(self._kernel.iopub_socket, "error", error, ident=topic)
         return _reply(status="error", execution_count=None, **error)
@@ -115,14 +134,18 @@ class GatedHandlers:
 
     def _comm(self, original: Any, stream: object, identity: object, message: Message) -> Any:
         deliver = partial(original, stream, identity, message)
-        wait = _is_gesture(message["content"])
-        if _only_reads_widgets(message["content"]) or self._admits(wait=wait):
+        if _only_reads_widgets(message["content"]):
             return deliver()
-        if not wait:
+        if _is_gesture(message["content"]):
+            if not self._gate.admits(is_cell=False):
+                return None
+        elif self._gate.closed:
             self._deferred.append(deliver)
             # The gate may have opened since it was asked.
             self.leave_if_open()
-        return None
+            return None
+        self.leave_if_open()
+        return deliver()
 
 
 async def _reply(**content: object) -> Message:

@@ -1,0 +1,42 @@
+"""The action that each holder is in, and how far it has come."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..attribution.survey import Snapshot
+from ..model import Action, Holder, State
+
+_FIRST_STEPS = {
+    "release": "Releasing",
+    "drop": "Dropping",
+    "park": "Preparing to park",
+    "resume": "Copying back to the GPU",
+    "restart": "Restarting",
+    "shutdown": "Shutting down",
+    "end": "Ending",
+    "ask": "Asking",
+}
+
+
+class UnderWay:
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
+        self._steps: dict[str, tuple[Action, str]] = {}
+
+    def report(self, holder_id: str, action: Action, step: str | None = None) -> None:
+        self._steps[holder_id] = action, step or _FIRST_STEPS[action]
+        self._changed()
+
+    def finish(self, holder_id: str) -> None:
+        self._steps.pop(holder_id, None)
+        self._changed()
+
+    def view(self, snapshot: Snapshot) -> State:
+        state = snapshot.state
+        return replace(state, holders=tuple(map(self._of, state.holders))) if self._steps else state
+
+    def _of(self, holder: Holder) -> Holder:
+        action, step = self._steps.get(holder.id, (None, None))
+        return replace(holder, under_way=action, progress=step) if action else holder

@@ -1,0 +1,65 @@
+"""Answers that need a closer look than the shared reading gives."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ..attribution.survey import Snapshot
+from ..concurrency import in_thread
+from ..kernels.kernel import Kernel
+from ..kernels.launch import Launch
+from ..model import Holder, HolderDetails, ProcessShare, RefusedError, State
+from ..monitor.monitor import Monitor
+from ..monitor.parts import parts_of, variables_of
+
+_MOST_PROCESSES = 100
+_CUT_SHORT = "The search was cut short, so the list may be incomplete."
+_FROZEN = "gc.freeze() is in force, so dropping these may free nothing until gc.unfreeze()."
+
+
+async def holder_details(monitor: Monitor, holder: Holder, launch: Launch | None) -> HolderDetails:
+    if launch is None or launch.park.is_away:
+        note = "The kernel is parked." if launch else None
+        return HolderDetails(_processes(await monitor.recent(), holder), variables_note=note)
+    try:
+        report = await launch.agent.work("inspect", within=15, gpu_is_quiet=holder.state == "idle")
+    except RefusedError as refusal:
+        snapshot = await monitor.recent()
+        holder = snapshot.state.holder(holder.id) or holder
+        parts = parts_of(holder, launch.devices(snapshot.state.gpus), refusal.message)
+        return HolderDetails(_processes(snapshot, holder), (), refusal.message, parts=parts)
+    snapshot = await monitor.fresh()
+    holder = snapshot.state.holder(holder.id) or holder
+    return HolderDetails(
+        _processes(snapshot, holder),
+        variables_of(report),
+        _CUT_SHORT if report["truncated"] else _FROZEN if report["frozen"] else None,
+        report["history_bytes"],
+        parts_of(holder, launch.devices(snapshot.state.gpus, report), report),
+    )
+
+
+def _processes(snapshot: Snapshot, holder: Holder) -> tuple[ProcessShare, ...]:
+    sizes = snapshot.sizes(holder.id)
+    members = () if holder.kind == "other_user" else snapshot.members.get(holder.id, ())
+    largest = sorted(members, key=lambda p: (p not in sizes, -(sizes.get(p) or 0), p.pid))
+    return tuple(
+        ProcessShare(process.pid, process.program.label, sizes.get(process, 0))
+        for process in largest[:_MOST_PROCESSES]
+    )
+
+
+async def doctor_report(state: State, kernel: Kernel | None) -> object:
+    # Seldom needed, and slow to import.
+    from ..diagnosis.doctor import Environment, run_doctor
+
+    environment = Environment.current()
+    if kernel and (launch := kernel.launch):
+        try:
+            inside = await launch.agent.ask("environment")
+        except RefusedError:
+            inside = {"executable": None, "environ": launch.cuda_environment(), "sys_path": ()}
+        environment = Environment(
+            inside["executable"], inside["environ"], inside["sys_path"], launch.root.pid
+        )
+    return await in_thread(partial(run_doctor, state, environment))

@@ -1,0 +1,124 @@
+"""The requests to and from this server's user, and the answers that it gives for them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+
+from ...actions.request import ActionRequest
+from ...guard import Guard
+from ...model import GoneError, Outcome, RefusedError
+from ..messages import Answer, Choice, News, Request
+from ..wording import ANONYMOUS, describe_answer
+from .report import holdings_of
+
+
+@dataclass(frozen=True)
+class MemoryRequest:
+    """A request as the REST API shows it."""
+
+    id: str
+    at: datetime
+    asker: str
+    owner: str
+    gpus: tuple[str, ...]
+    note: str
+    answer: Choice | None
+    message: str | None
+
+
+class Inbox:
+    def __init__(self, guard: Guard, on_answer: Callable[[], None]) -> None:
+        self._guard = guard
+        self._on_answer = on_answer
+        self._open: dict[str, Request] = {}
+        self._outgoing: tuple[Request, ...] = ()
+        self._received = asyncio.Event()
+        self._answering = asyncio.Lock()
+        # Kept until the service has them, so that no request is carried out twice.
+        self.undelivered: dict[str, Answer] = {}
+
+    def incoming(self) -> list[MemoryRequest]:
+        return [self._shown(r, "asker") for r in self._open.values() if r.relief is None]
+
+    def outgoing(self) -> list[MemoryRequest]:
+        return [self._shown(request, "owner") for request in self._outgoing]
+
+    def receive(self, news: News) -> None:
+        still_open = {r.id: r for r in news.incoming if r.id not in self.undelivered}
+        if (still_open, news.outgoing) != (self._open, self._outgoing):
+            self._open, self._outgoing = still_open, news.outgoing
+            self._guard.emit("requests", {})
+        self._received.set()
+
+    async def answer(self, request_id: str, choice: Choice, actor: str) -> Outcome:
+        """The user's own answer, which also goes to anyone else waiting for the same GPUs."""
+        async with self._answering:
+            request = self._open.get(request_id)
+            if request is None or request.relief:
+                raise GoneError("That request has been answered, or has lapsed.")
+            if choice == "keep":
+                self._settle(request, Answer(choice=choice))
+                return Outcome(0, "You keep the memory.")
+            outcome = await self._guard.give_way(choice, ActionRequest(actor, gpus=request.gpus))
+            for other in list(self._open.values()):
+                if other.relief is None and set(other.gpus) <= set(request.gpus):
+                    self._settle(other, Answer(choice=choice, freed_bytes=outcome.freed_bytes))
+            return outcome
+
+    async def attend(self) -> None:
+        """Answer what needs no user. It runs beside the reports, since parking takes long."""
+        while True:
+            await self._received.wait()
+            self._received.clear()
+            for request in list(self._open.values()):
+                try:
+                    async with self._answering:
+                        if request.id in self._open and (answer := await self._decide(request)):
+                            self._settle(request, answer)
+                except Exception:
+                    self._guard.log.exception("Could not answer a request for GPU memory.")
+                    self._settle(request, Answer(choice="keep", automatic=True, reason="failed"))
+
+    async def _decide(self, request: Request) -> Answer | None:
+        guard = self._guard
+        state = await guard.state(background=True)
+        if state.status != "ok":
+            return None
+        if not any(holding.gpu in request.gpus for holding in holdings_of(state)):
+            return Answer(choice="release", automatic=True, reason="nothing_held")
+        if request.relief is None:
+            asker = self._shown(request, "asker").asker
+            if (answered := await guard.answer_for_owner(request.gpus, asker)) is None:
+                return None
+            choice, outcome = answered
+        else:
+            choice = request.relief
+            action = ActionRequest(actor=request.asker, why="hub_request", gpus=request.gpus)
+            try:
+                outcome = await guard.give_way(choice, action)
+            except RefusedError as refusal:
+                return Answer(choice="keep", automatic=True, reason=refusal.reason)
+        return Answer(choice=choice, automatic=True, freed_bytes=outcome.freed_bytes)
+
+    def _settle(self, request: Request, answer: Answer) -> None:
+        self._open.pop(request.id, None)
+        self.undelivered[request.id] = answer
+        self._guard.emit("requests", {})
+        self._on_answer()
+
+    def _shown(self, request: Request, other_party: str) -> MemoryRequest:
+        if self._guard.settings.anonymize_users:
+            request = request.model_copy(update={other_party: ANONYMOUS})
+        return MemoryRequest(
+            id=request.id,
+            at=request.at,
+            asker=request.asker,
+            owner=request.owner,
+            gpus=request.gpus,
+            note=request.note,
+            answer=request.answer.choice if request.answer else None,
+            message=describe_answer(request),
+        )

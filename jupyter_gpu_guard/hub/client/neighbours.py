@@ -1,0 +1,145 @@
+"""Add what the service knows of other users to this server's state.
+
+Another user's report is a claim. It can give a name to memory that nobody here accounts for, and
+say that its own memory is idle. It never changes a name or a size that this server measured.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...actions.request import Order
+from ...attribution.survey import Snapshot, biggest_first
+from ...model import Gpu, Holder, Outcome, RefusedError, State, Usage
+from ...units import format_bytes
+from ..messages import Ask, Neighbour, overall_state
+from ..wording import ANONYMOUS
+from .connection import Connection
+
+
+class Neighbours:
+    """The other users on this server's GPUs, as the service last told of them."""
+
+    def __init__(self, service_url: str) -> None:
+        self.connection = Connection(service_url)
+        self.known: tuple[Neighbour, ...] = ()
+        self.budget_bytes: int | None = None
+        #: Set when the service has something new for this server, or is owed something.
+        self.report_now = asyncio.Event()
+
+    def view(self, snapshot: Snapshot) -> State:
+        return replace(with_neighbours(snapshot.state, self.known), budget_bytes=self.budget_bytes)
+
+    async def ask(self, order: Order) -> Outcome:
+        holder = order.holder
+        if (neighbour := neighbour_behind(holder, self.known)) is None:
+            raise RefusedError("not_reporting", "Only a user whose server reports can be asked.")
+        gpus = tuple(usage.gpu for usage in holder.usage)
+        note = order.request.note.encode(errors="replace").decode()  # JSON allows lone surrogates.
+        await self.connection.ask(Ask(neighbour=neighbour.id, gpus=gpus, note=note))
+        self.report_now.set()
+        return Outcome(None, f"{holder.label} has been asked. You will see the answer here.")
+
+
+def with_neighbours(state: State, neighbours: Sequence[Neighbour]) -> State:
+    holders = []
+    unseen = {neighbour.id: neighbour for neighbour in neighbours}
+    for holder in state.holders:
+        if neighbour := neighbour_behind(holder, neighbours):
+            unseen.pop(neighbour.id, None)
+            holder = _with_activity(holder, neighbour)
+        holders.append(holder)
+
+    gpus = []
+    usage: dict[str, list[Usage]] = {}
+    for gpu in state.gpus:
+        claims = {
+            neighbour.id: Usage(share.gpu, share.bytes, share.basis)
+            for neighbour in unseen.values()
+            for share in neighbour.shares
+            if share.gpu == gpu.uuid
+        }
+        granted = _grant(claims, gpu.unattributed_bytes or 0)
+        for neighbour_id, portion in granted.items():
+            usage.setdefault(neighbour_id, []).append(portion)
+        gpus.append(_less(gpu, sum(portion.bytes or 0 for portion in granted.values())))
+
+    holders += [_holder_for(unseen[key], portions) for key, portions in usage.items()]
+    return replace(state, gpus=tuple(gpus), holders=biggest_first(holders))
+
+
+def neighbour_behind(holder: Holder, neighbours: Sequence[Neighbour]) -> Neighbour | None:
+    if holder.kind != "other_user":
+        return None
+    for neighbour in neighbours:
+        if holder.id == _holder_id(neighbour) or (holder.user and holder.user == neighbour.user):
+            return neighbour
+    # A Unix name need not be the Hub's, and anonymous users have none.
+    claimants = [
+        neighbour
+        for neighbour in neighbours
+        if any(pid in holder.pids for share in neighbour.shares for pid in share.pids)
+    ]
+    return claimants[0] if len(claimants) == 1 else None
+
+
+def _grant(claims: dict[str, Usage], room: int) -> dict[str, Usage]:
+    """Fit claims, which may be old or false, into the memory that is really unattributed.
+
+    Claims that cannot be true get what the others leave. Those that are too much only together
+    share equally, so that none can push another out of sight.
+    """
+    if not room:
+        return {}
+    sizes = {key: claim.bytes for key, claim in claims.items() if claim.bytes is not None}
+    ranked = sorted(sizes, key=sizes.__getitem__)
+    possible = [key for key in ranked if sizes[key] <= room]
+    granted = {key: claim for key, claim in claims.items() if key not in sizes}
+    for group in (possible, ranked[len(possible) :]):
+        for position, key in enumerate(group):
+            size = min(sizes[key], room // (len(group) - position))
+            room -= size
+            if size == sizes[key]:
+                granted[key] = claims[key]
+            elif size:
+                granted[key] = replace(claims[key], bytes=size, basis="lower_bound")
+    return granted
+
+
+def _less(gpu: Gpu, named_bytes: int) -> Gpu:
+    if not named_bytes or gpu.unattributed_bytes is None:
+        return gpu
+    rest = gpu.unattributed_bytes - named_bytes
+    return replace(gpu, unattributed_bytes=rest, note=gpu.note if rest else None)
+
+
+def _holder_id(neighbour: Neighbour) -> str:
+    return f"neighbour-{neighbour.id}"
+
+
+def _holder_for(neighbour: Neighbour, usage: list[Usage]) -> Holder:
+    sizes = [portion.bytes for portion in usage if portion.bytes is not None]
+    holder = Holder(
+        id=_holder_id(neighbour),
+        kind="other_user",
+        label=neighbour.user or ANONYMOUS,
+        user=neighbour.user,
+        bytes=sum(sizes) if sizes else None,
+        usage=tuple(usage),
+    )
+    return _with_activity(holder, neighbour)
+
+
+def _with_activity(holder: Holder, neighbour: Neighbour) -> Holder:
+    shares = [share for share in neighbour.shares if holder.is_on(share.gpu)]
+    state = overall_state(share.state for share in shares)
+    idle_since = max((share.idle_since for share in shares if share.idle_since), default=None)
+    if idle_since is None:
+        return holder if state == "unknown" else replace(holder, state=state)
+    if state == "idle":
+        return replace(holder, state=state, idle_since=idle_since, reach=("hub",))
+    idle_bytes = sum(min(share.idle_bytes, holder.bytes_on(share.gpu)) for share in shares)
+    note = f"{format_bytes(idle_bytes) if idle_bytes else 'Part'} of it is idle."
+    return replace(holder, state=state, note=note, reach=("hub",))

@@ -1,0 +1,34 @@
+"""What a server tells the service: its GPUs, and its own user's sizes and idleness."""
+
+from __future__ import annotations
+
+from ...model import State
+from ..messages import MAX_GPUS, MAX_HOLDINGS, MAX_PIDS, GpuReport, Holding
+
+
+def gpus_of(state: State) -> tuple[GpuReport, ...]:
+    return tuple(
+        GpuReport.model_validate(gpu, from_attributes=True)
+        for gpu in state.gpus[:MAX_GPUS]
+        if gpu.uuid.startswith(("GPU-", "MIG-"))  # A lost GPU may have no UUID to join by.
+    )
+
+
+def holdings_of(state: State) -> tuple[Holding, ...]:
+    reported = {gpu.uuid for gpu in gpus_of(state)}
+    holdings = [
+        Holding(
+            gpu=usage.gpu,
+            bytes=usage.bytes,
+            basis=usage.basis,
+            state="unknown" if holder.state == "lost" else holder.state,
+            idle_since=holder.idle_since,
+            pids=holder.pids[:MAX_PIDS],
+            is_kernel=holder.kernel is not None,
+        )
+        for holder in state.holders
+        if holder.kind not in ("other_user", "desktop") and holder.state != "parked"
+        for usage in holder.usage
+        if usage.gpu in reported
+    ]
+    return tuple(holdings[:MAX_HOLDINGS])

@@ -1,0 +1,146 @@
+"""The latest report of every server, joined by GPU UUID.
+
+A user's shares come from that user's reports alone, so nobody can change another's. Nothing is
+stored: after a restart the next round of reports fills the ledger again.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ...model import RefusedError
+from ..messages import MAX_PIDS, Holding, Report, Share, overall_state
+
+MAX_SERVERS_PER_USER = 16
+REPORT_BURST = 30
+REPORTS_PER_SECOND = 3
+
+
+@dataclass(frozen=True)
+class Filing:
+    """A report, and when it arrived."""
+
+    user: str
+    report: Report
+    at: float
+
+    @property
+    def patience(self) -> float:
+        """How long its figures count as current: two reports may be lost."""
+        return 3 * self.report.interval_seconds + 5
+
+
+class Ledger:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock
+        self._filings: dict[str, dict[str, Filing]] = {}
+        self._shares_by_user: dict[str, dict[str, Share]] = {}
+        self._shares_by_gpu: dict[str, dict[str, Share]] = {}
+        self._rested_at: dict[str, float] = {}
+
+    def admit(self, user: str) -> None:
+        """Count one message against the user's rate, or refuse it."""
+        now = self.clock()
+        rested_at = max(self._rested_at.get(user, now), now) + 1 / REPORTS_PER_SECOND
+        if rested_at - now > REPORT_BURST / REPORTS_PER_SECOND:
+            raise RefusedError("rate_limited", "Too many reports. Send fewer.")
+        self._rested_at[user] = rested_at
+
+    def file(self, user: str, report: Report) -> None:
+        filings = self._filings.setdefault(user, {})
+        if report.server not in filings and len(filings) >= MAX_SERVERS_PER_USER:
+            raise RefusedError(
+                "too_many_servers", f"At most {MAX_SERVERS_PER_USER} servers report for one user."
+            )
+        previous = filings.get(report.server)
+        filings[report.server] = Filing(user, report, self.clock())
+        if previous is None or previous.report.holdings != report.holdings:
+            self._index(user)
+
+    def withdraw(self, user: str, server: str) -> None:
+        filings = self._filings.get(user, {})
+        filings.pop(server, None)
+        if not filings:
+            self._filings.pop(user, None)
+        self._index(user)
+
+    def expire(self) -> None:
+        """Forget the servers that have stopped reporting."""
+        now = self.clock()
+        for filing in list(self.filings()):
+            if now - filing.at > filing.patience:
+                self.withdraw(filing.user, filing.report.server)
+        self._rested_at = {user: at for user, at in self._rested_at.items() if at > now}
+
+    def filings(self) -> Iterator[Filing]:
+        for filings in self._filings.values():
+            yield from filings.values()
+
+    def copy(self) -> Ledger:
+        """The ledger as it is now, for another thread to read."""
+        twin = Ledger(self.clock)
+        twin._filings = {user: dict(filings) for user, filings in self._filings.items()}
+        twin._shares_by_user = dict(self._shares_by_user)  # A user's are replaced, never changed.
+        twin._shares_by_gpu = {gpu: dict(shares) for gpu, shares in self._shares_by_gpu.items()}
+        return twin
+
+    def shares_of(self, user: str) -> dict[str, Share]:
+        """One user's shares, by GPU."""
+        return self._shares_by_user.get(user, {})
+
+    def shares_on(self, gpu: str) -> dict[str, Share]:
+        """One GPU's shares, by user."""
+        return self._shares_by_gpu.get(gpu, {})
+
+    def server_to_ask(self, user: str, gpus: Sequence[str]) -> str:
+        """Of a user's servers, the one whose idle kernels hold most on these GPUs."""
+
+        def weight(filing: Filing) -> tuple[int, int]:
+            there = [holding for holding in filing.report.holdings if holding.gpu in gpus]
+            idle_kernels = (h for h in there if h.is_kernel and h.state == "idle")
+            return sum(holding.bytes or 0 for holding in idle_kernels), len(there)
+
+        return max(self._filings[user].values(), key=weight).report.server
+
+    def _index(self, user: str) -> None:
+        for gpu in self._shares_by_user.pop(user, {}):
+            del self._shares_by_gpu[gpu][user]
+            if not self._shares_by_gpu[gpu]:
+                del self._shares_by_gpu[gpu]
+        reports = (filing.report for filing in self._filings.get(user, {}).values())
+        for share in _shares(reports):
+            self._shares_by_user.setdefault(user, {})[share.gpu] = share
+            self._shares_by_gpu.setdefault(share.gpu, {})[user] = share
+
+
+def _shares(reports: Iterable[Report]) -> Iterator[Share]:
+    """Sum a user's holdings. Servers on one node see each other's, which count only once."""
+    holdings = [(report.server, holding) for report in reports for holding in report.holdings]
+    # A kernel's own server knows best whether it is idle.
+    holdings.sort(key=lambda pair: not pair[1].is_kernel)
+    counted_by: dict[tuple[str, int], str] = {}
+    by_gpu = defaultdict(list)
+    for server, holding in holdings:
+        reporters = {counted_by.setdefault((holding.gpu, pid), server) for pid in holding.pids}
+        if holding.is_kernel or reporters <= {server}:
+            by_gpu[holding.gpu].append(holding)
+    for gpu, on_gpu in by_gpu.items():
+        yield _share(gpu, on_gpu)
+
+
+def _share(gpu: str, holdings: list[Holding]) -> Share:
+    sizes = [holding.bytes for holding in holdings if holding.bytes is not None]
+    exact = all(holding.basis == "driver" for holding in holdings)
+    idle = [holding for holding in holdings if holding.state == "idle"]
+    return Share(
+        gpu=gpu,
+        bytes=sum(sizes) if sizes else None,
+        basis="unknown" if not sizes else "driver" if exact else "lower_bound",
+        state=overall_state(holding.state for holding in holdings),
+        idle_bytes=sum(holding.bytes or 0 for holding in idle),
+        idle_since=max((h.idle_since for h in idle if h.idle_since), default=None),
+        pids=tuple(pid for holding in holdings for pid in holding.pids)[:MAX_PIDS],
+    )

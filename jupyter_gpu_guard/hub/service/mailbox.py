@@ -1,0 +1,101 @@
+"""Requests for memory, and their answers.
+
+They are kept in a file, because an owner may return long after the service was restarted.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections import defaultdict
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from ... import storage
+from ...model import GoneError, RefusedError
+from ...units import format_duration
+from ..messages import Answer, Relief, Request
+
+LIFETIME = timedelta(hours=24)
+PAUSE_BETWEEN_ASKS = timedelta(minutes=10)
+ASKS_PER_HOUR = 10
+
+
+_REQUESTS = TypeAdapter(tuple[Request, ...])
+
+
+class Mailbox:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self._hold(_REQUESTS.validate_python(storage.load(path).get("requests", ())))
+        except ValidationError:
+            raise storage.unreadable(path, "it does not hold requests") from None
+
+    def involving(self, user: str) -> list[Request]:
+        """The requests from and to a user, oldest first."""
+        return self._by_user.get(user, [])
+
+    def send(
+        self,
+        asker: str,
+        owner: str,
+        server: str,
+        gpus: tuple[str, ...],
+        note: str = "",
+        relief: Relief | None = None,
+    ) -> Request:
+        request = Request(
+            id=secrets.token_hex(8),
+            at=datetime.now(UTC),
+            asker=asker,
+            owner=owner,
+            server=server,
+            gpus=gpus,
+            note=note,
+            relief=relief,
+        )
+        earlier = [other for other in self.involving(asker) if other.asker == asker]
+        waiting = (r for r in earlier if (r.owner, r.relief, r.answer) == (owner, relief, None))
+        if any(set(other.gpus) & set(gpus) for other in waiting):
+            raise RefusedError("already_asked", "Your last request has no answer yet.")
+        if relief is None:
+            _check_pace(request, [other for other in earlier if other.relief is None])
+        self._store((*self.requests, request))
+        return request
+
+    def answer(self, owner: str, request_id: str, answer: Answer) -> None:
+        for request in self.involving(owner):
+            if (request.id, request.owner, request.answer) == (request_id, owner, None):
+                answered = request.model_copy(update={"answer": answer})
+                self._store(tuple(answered if r is request else r for r in self.requests))
+                return
+        raise GoneError("There is no such open request.")
+
+    def expire(self) -> None:
+        cutoff = datetime.now(UTC) - LIFETIME
+        if self.requests and self.requests[0].at < cutoff:
+            self._hold(tuple(request for request in self.requests if request.at >= cutoff))
+
+    def _store(self, requests: tuple[Request, ...]) -> None:
+        storage.save(self._path, {"requests": _REQUESTS.dump_python(requests, mode="json")})
+        self._hold(requests)
+
+    def _hold(self, requests: tuple[Request, ...]) -> None:
+        self.requests = requests
+        self._by_user: dict[str, list[Request]] = defaultdict(list)
+        for request in requests:
+            for user in {request.asker, request.owner}:
+                self._by_user[user].append(request)
+
+
+def _check_pace(request: Request, earlier: list[Request]) -> None:
+    allowed_at = [r.at + PAUSE_BETWEEN_ASKS for r in earlier if r.owner == request.owner]
+    if len(earlier) >= ASKS_PER_HOUR:
+        allowed_at.append(earlier[-ASKS_PER_HOUR].at + timedelta(hours=1))
+    wait = (max(allowed_at, default=request.at) - request.at).total_seconds()
+    if wait > 0:
+        raise RefusedError(
+            "rate_limited", f"You asked a moment ago. Ask again in {format_duration(wait)}."
+        )

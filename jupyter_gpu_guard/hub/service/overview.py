@@ -1,0 +1,113 @@
+"""The whole Hub at one moment, as the pages and the metrics show it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import median_high
+
+from ..messages import GpuReport, Share
+from .ledger import Filing, Ledger
+
+
+@dataclass(frozen=True)
+class SharedGpu:
+    """A GPU as most of the servers that see it describe it."""
+
+    uuid: str
+    node: str
+    index: int
+    name: str
+    total_bytes: int | None
+    used_bytes: int | None
+    free_bytes: int | None
+    utilization_percent: int | None
+    shares: dict[str, Share]
+    stale_seconds: float | None
+    """The age of the figures, when no server is reading this GPU now."""
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum(share.idle_bytes for share in self.shares.values())
+
+
+@dataclass(frozen=True)
+class UserTotal:
+    bytes: int
+    idle_bytes: int
+    idle_gpus: float
+    """Idle memory in whole GPUs: half of one and a quarter of another make 0.75."""
+    over_budget: bool
+
+
+@dataclass(frozen=True)
+class Overview:
+    gpus: list[SharedGpu]
+    users: dict[str, UserTotal]
+    server_count: int
+
+
+def take_overview(ledger: Ledger, budget_bytes: int | None) -> Overview:
+    filings = list(ledger.filings())
+    # One voice for each user, however many servers they run or copies they list.
+    witnesses: dict[str, dict[str, tuple[Filing, GpuReport]]] = defaultdict(dict)
+    for filing in sorted(filings, key=lambda filing: filing.report.age_seconds > filing.patience):
+        for reported in filing.report.gpus:
+            witnesses[reported.uuid].setdefault(filing.user, (filing, reported))
+    gpus = [_agree(list(seen.values()), ledger) for seen in witnesses.values()]
+    gpus.sort(key=lambda gpu: (gpu.node, gpu.index, gpu.uuid))
+
+    users = {}
+    for user in {user for gpu in gpus for user in gpu.shares}:
+        shares = [share for share in ledger.shares_of(user).values() if share.gpu in witnesses]
+        held = sum(share.bytes or 0 for share in shares)
+        users[user] = UserTotal(
+            bytes=held,
+            idle_bytes=sum(share.idle_bytes for share in shares),
+            idle_gpus=sum(
+                _idle_fraction(share, witnesses[share.gpu].get(user)) for share in shares
+            ),
+            over_budget=budget_bytes is not None and held > budget_bytes,
+        )
+    return Overview(gpus, users, len(filings))
+
+
+def _idle_fraction(share: Share, witness: tuple[Filing, GpuReport] | None) -> float:
+    # By the user's own figure for the GPU's size, which nobody else can distort.
+    total = witness[1].total_bytes if witness else None
+    return min(share.idle_bytes / total, 1) if total else 0
+
+
+def _agree(witnesses: list[tuple[Filing, GpuReport]], ledger: Ledger) -> SharedGpu:
+    """Names go by majority and figures by median, so that a false report is outvoted."""
+    now = ledger.clock()
+    ages = [now - filing.at + filing.report.age_seconds for filing, _ in witnesses]
+    current = [
+        gpu for (filing, gpu), age in zip(witnesses, ages, strict=True) if age <= filing.patience
+    ]
+    readings = current or [witnesses[ages.index(min(ages))][1]]
+    # A tie goes to the user who has been reporting longest.
+    names = Counter((filing.report.node, gpu.index, gpu.name) for filing, gpu in witnesses)
+    node, index, name = max(names, key=names.__getitem__)
+    uuid = readings[0].uuid
+    # The figures stay together, so that they add up.
+    used = _median(gpu.used_bytes for gpu in readings)
+    reading = next(gpu for gpu in readings if gpu.used_bytes == used)
+    return SharedGpu(
+        uuid=uuid,
+        node=node,
+        index=index,
+        name=name,
+        total_bytes=reading.total_bytes,
+        used_bytes=reading.used_bytes,
+        free_bytes=reading.free_bytes,
+        utilization_percent=_median(gpu.utilization_percent for gpu in readings),
+        shares=ledger.shares_on(uuid),
+        stale_seconds=None if current else min(ages),
+    )
+
+
+def _median(values: Iterable[int | None]) -> int | None:
+    known = [value for value in values if value is not None]
+    return median_high(known) if known else None

@@ -1,0 +1,208 @@
+"""The admin's page, and the page that shows other users where there is room."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any, cast, get_args
+
+import jinja2
+from jupyterhub._data import DATA_FILES_PATH
+from tornado import web
+
+from ...model import RefusedError
+from ...units import format_bytes, format_duration
+from ..messages import Relief, Share
+from ..wording import describe_answer
+from .handlers import ServiceHandler
+from .overview import SharedGpu, UserTotal
+
+# A page stays quick on any Hub. Search reaches the rest.
+MAX_ROWS = 100
+MAX_ROWS_PER_USER = 16
+MAX_NODES = 24
+MAX_REQUESTS = 10
+
+_templates = jinja2.Environment(
+    loader=jinja2.ChoiceLoader(
+        [
+            jinja2.PackageLoader(__package__),
+            jinja2.FileSystemLoader(Path(DATA_FILES_PATH, "templates")),
+        ]
+    ),
+    autoescape=True,
+)
+_templates.filters.update(
+    size=lambda size: "unknown" if size is None else format_bytes(size),
+    duration=format_duration,
+    elapsed=lambda since: format_duration((datetime.now(UTC) - since).total_seconds()),
+    answer=describe_answer,
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One user on one GPU."""
+
+    user: str
+    total: UserTotal
+    gpu: SharedGpu
+    share: Share
+
+
+_NEVER = datetime.max.replace(tzinfo=UTC)
+_ORDERS: dict[str, Callable[[Row], Any]] = {
+    "user": lambda row: row.user,
+    "gpu": lambda row: (row.gpu.node, row.gpu.index),
+    "held": lambda row: -(row.share.bytes or 0),
+    "idle": lambda row: -row.share.idle_bytes,
+    "since": lambda row: row.share.idle_since or _NEVER,
+    "total": lambda row: (-row.total.bytes, row.user),
+}
+
+
+class PageHandler(ServiceHandler):
+    def set_default_headers(self) -> None:
+        self.set_header("Content-Security-Policy", "frame-ancestors 'none'")
+        self.set_header("Cache-Control", "no-store")
+
+    def matches(self, *texts: str) -> bool:
+        """Whether each word of the search is in one of the texts."""
+        text = " ".join(texts).casefold()
+        return all(word in text for word in self.search.casefold().split())
+
+    @property
+    def search(self) -> str:
+        return self.get_query_argument("q", "")
+
+    def context(self) -> dict[str, Any]:
+        """What our templates need, and JupyterHub's ``page.html`` that they extend."""
+        hub_url = self.hub_auth.hub_host + self.hub_auth.hub_prefix
+        context = {
+            "base_url": hub_url,
+            "logout_url": f"{hub_url}logout",
+            "static_url": lambda path, include_version=False: f"{hub_url}static/{path}",
+            "no_spawner_check": True,
+            "service_url": self.hub_auth.base_url,
+            "xsrf_token": self.xsrf_token.decode(),
+            "search": self.search,
+            "budget_bytes": self.exchange.budget_bytes,
+        }
+        if self.current_user:
+            name = self.current_user["name"]
+            escaped = json.dumps(name)[1:-1].replace("<", "\\u003c")
+            context["user"] = {"name": name, "json_escaped_name": escaped}
+            context["parsed_scopes"] = self.current_user["scopes"]
+            context["is_admin"] = self.is_admin
+        return context
+
+    def show(self, template: str, **values: Any) -> None:
+        self.finish(_templates.get_template(template).render(self.context(), **values))
+
+    def write_error(self, status_code: int, **kwargs: Any) -> None:
+        error = kwargs.get("exc_info", (None, None))[1]
+        self.show(
+            "error.html",
+            status_code=status_code,
+            status_message=self._reason,
+            message=error.log_message if isinstance(error, web.HTTPError) else None,
+        )
+
+
+class HomeHandler(PageHandler):
+    @web.authenticated
+    def get(self) -> None:
+        self.redirect(self.hub_auth.base_url + ("admin" if self.is_admin else "room"))
+
+
+class RoomHandler(PageHandler):
+    @web.authenticated
+    async def get(self) -> None:
+        overview, user = await self.exchange.overview(), self.current_user["name"]
+        nodes = _by_node([gpu for gpu in overview.gpus if self.matches(gpu.node, gpu.name)])
+        nodes.sort(key=lambda node: -max(gpu.free_bytes or 0 for gpu in node))
+        self.show(
+            "room.html",
+            nodes=nodes[:MAX_NODES],
+            node_count=len(nodes),
+            total=overview.users.get(user),
+            own=[(gpu, gpu.shares[user]) for gpu in overview.gpus if user in gpu.shares],
+        )
+
+
+class AdminHandler(PageHandler):
+    async def prepare(self) -> None:
+        await super().prepare()
+        if self.current_user and not self.is_admin:
+            raise web.HTTPError(403, "This page is for admins.")
+
+    @web.authenticated
+    async def get(self) -> None:
+        await self._show()
+
+    @web.authenticated
+    async def post(self) -> None:
+        relief = self.get_body_argument("relief")
+        if relief not in get_args(Relief):
+            raise web.HTTPError(400, "Choose release or park.")
+        owner, gpu = self.get_body_argument("owner"), self.get_body_argument("gpu")
+        try:
+            self.exchange.demand(self.current_user["name"], owner, gpu, cast(Relief, relief))
+        except RefusedError as refusal:
+            self.set_status(409)
+            await self._show(refusal=refusal.message)
+        else:
+            self.redirect(f"{self.hub_auth.base_url}admin?{self.request.query}", status=303)
+
+    async def _show(self, refusal: str | None = None) -> None:
+        sort = self.get_query_argument("sort", "idle")
+        if sort not in _ORDERS:
+            raise web.HTTPError(400, f"Sort by one of: {', '.join(_ORDERS)}.")
+        reverse = bool(self.get_query_argument("reverse", ""))
+        overview = await self.exchange.overview()
+        rows = [
+            Row(user, overview.users[user], gpu, share)
+            for gpu in overview.gpus
+            for user, share in gpu.shares.items()
+            if self.matches(user, gpu.node, gpu.name, gpu.uuid)
+        ]
+        rows.sort(key=_ORDERS[sort], reverse=reverse)
+        nodes = _by_node(
+            [
+                gpu
+                for gpu in overview.gpus
+                if self.matches(gpu.node, gpu.name, gpu.uuid, *gpu.shares)
+            ]
+        )
+        requests = self.exchange.mailbox.requests
+        self.show(
+            "admin.html",
+            overview=overview,
+            rows=list(islice(_fair_sample(rows), MAX_ROWS)),
+            row_count=len(rows),
+            nodes=nodes[:MAX_NODES],
+            node_count=len(nodes),
+            requests=requests[::-1][:MAX_REQUESTS],
+            pending={(r.owner, r.gpus[0]) for r in requests if r.relief and not r.answer},
+            sort=sort,
+            reverse=reverse,
+            refusal=refusal,
+        )
+
+
+def _fair_sample(rows: list[Row]) -> Iterator[Row]:
+    """Keep one user's many rows from pushing everyone else's off the page."""
+    listed = Counter[str]()
+    for row in rows:
+        listed[row.user] += 1
+        if listed[row.user] <= MAX_ROWS_PER_USER:
+            yield row
+
+
+def _by_node(gpus: list[SharedGpu]) -> list[list[SharedGpu]]:
+    return [list(group) for _, group in groupby(gpus, key=lambda gpu: gpu.node)]

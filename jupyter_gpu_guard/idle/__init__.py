@@ -1,0 +1,1 @@
+"""The idle policy: its rules, and what carries them out."""

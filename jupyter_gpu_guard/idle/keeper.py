@@ -1,0 +1,147 @@
+"""Carries out the idle policy, whether or not a browser is open."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, Literal
+
+from ..actions.dispatcher import Dispatcher
+from ..actions.giving_way import give_way
+from ..actions.journal import Journal
+from ..actions.request import ActionRequest
+from ..attribution.processes import HUB_USER_VARIABLE
+from ..attribution.survey import Snapshot
+from ..concurrency import Tasks
+from ..model import Action, GoneError, Holder, Outcome, RefusedError, State
+from ..monitor.monitor import Monitor
+from ..preferences import Preferences
+from ..room.thresholds import Thresholds
+from ..settings import GpuGuardSettings
+from ..units import format_bytes, format_duration
+from .rules import IdleRules, IdleStretch, follow_stretches, overdue
+
+#: Refusals that say nothing about a later try.
+_PASSING = ("stale", "in_progress", "busy")
+_RETRY_SECONDS = 5
+_ACTOR = "the idle policy"
+_DONE = {"release": "released", "park": "parked", "shutdown": "shut down"}
+
+
+class IdleKeeper:
+    def __init__(
+        self,
+        monitor: Monitor,
+        dispatcher: Dispatcher,
+        journal: Journal,
+        preferences: Preferences,
+        settings: GpuGuardSettings,
+        thresholds: Thresholds,
+        tasks: Tasks,
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._journal = journal
+        self._preferences = preferences
+        self._settings = settings
+        self._tasks = tasks
+        short = thresholds if settings.idle_only_when_short else None
+        self._rules = IdleRules(
+            settings.idle_timeout,
+            settings.idle_min_bytes,
+            short,
+            settings.idle_grace,
+            settings.idle_dry_run,
+            settings.idle_action == "release",
+        )
+        self._stretches: dict[str, IdleStretch] = {}
+        monitor.readings.connect(self.on_reading)
+
+    def describe(self) -> dict[str, Any] | None:
+        settings = self._settings
+        if not settings.idle_timeout:
+            return None
+        may_park = settings.allow_park is not False
+        return {
+            "timeout_seconds": settings.idle_timeout,
+            "action": settings.idle_action,
+            "dry_run": settings.idle_dry_run,
+            "needs_consent": settings.idle_action == "park" and may_park and not self._may_park(),
+        }
+
+    def on_reading(self, snapshot: Snapshot) -> None:
+        if not self._rules.timeout_seconds or snapshot.state.status != "ok":
+            return
+        now = datetime.now(UTC)
+        self._stretches = follow_stretches(self._stretches, snapshot.state, self._rules, now)
+        for holder in snapshot.state.holders:
+            stretch = self._stretches.get(holder.id)
+            if stretch and not (stretch.over or holder.under_way):
+                self._step(holder, stretch, now)
+
+    async def answer_for_owner(
+        self, state: State, gpus: Collection[str], asker: str
+    ) -> tuple[Literal["release", "park"], Outcome] | None:
+        """Release, or with consent park, the overdue kernels of an owner who has no tab open."""
+        if not self._settings.idle_answers_requests or self._settings.idle_dry_run:
+            return None
+        holders = [
+            h for h in overdue(state, self._rules, datetime.now(UTC)) if any(map(h.is_on, gpus))
+        ]
+        steps: list[tuple[Holder, Action]]
+        steps = [(h, "park" if self._action_for(h) == "park" else "release") for h in holders]
+        with suppress(RefusedError):
+            outcome = await give_way(self._dispatcher, steps, ActionRequest(asker, "hub_request"))
+            if freed := outcome.freed_bytes:
+                parks = any(action == "park" for _, action in steps)
+                done = Outcome(freed, f"The idle policy freed {format_bytes(freed)}.")
+                return "park" if parks else "release", done
+        return None
+
+    def _step(self, holder: Holder, stretch: IdleStretch, now: datetime) -> None:
+        assert holder.idle_since
+        action, grace = self._action_for(holder), self._settings.idle_grace
+        request = ActionRequest(
+            _ACTOR, "idle_policy", caches_only=True, idle_since=holder.idle_since
+        )
+        idle_for = format_duration((now - holder.idle_since).total_seconds())
+        facts = f"{holder.label} has held {format_bytes(holder.bytes)} idle for {idle_for}."
+        note = partial(self._journal.record, action or "notify")
+
+        step = stretch.advance(action, self._rules, now)
+        if step == "dry_run":
+            plan = f"It would be {_DONE[action]}." if action else "Its owner would be told."
+            note("dry_run", holder, request, Outcome(None, f"{facts} {plan}"))
+        elif step == "tell":
+            note("notice", holder, request, Outcome(None, facts))
+        elif step == "notice" and action:
+            plan = (
+                f"It will be {_DONE[action]} in {format_duration(grace)} unless it is used or kept."
+            )
+            note("notice", holder, request, Outcome(None, f"{facts} {plan}"))
+        elif step == "act" and action:
+            self._tasks.start(self._act(holder, action, request, stretch))
+
+    async def _act(
+        self, holder: Holder, action: Action, request: ActionRequest, stretch: IdleStretch
+    ) -> None:
+        with suppress(GoneError):
+            try:
+                await self._dispatcher.act(holder.id, action, request)
+            except RefusedError as refusal:
+                await asyncio.sleep(_RETRY_SECONDS)
+                stretch.over = refusal.reason not in _PASSING
+
+    def _action_for(self, holder: Holder) -> Action | None:
+        """``None`` means to notify only."""
+        action = next((one for one in holder.actions if one == self._settings.idle_action), None)
+        return None if action == "park" and not self._may_park() else action
+
+    def _may_park(self) -> bool:
+        """On one's own machine the settings are the owner's word. On a Hub they are the admin's."""
+        if HUB_USER_VARIABLE in os.environ and not self._preferences.chosen("allow_park"):
+            return False
+        return self._preferences.in_force("allow_park")

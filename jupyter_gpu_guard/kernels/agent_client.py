@@ -1,0 +1,107 @@
+"""The guard's side of the agent in one kernel: its requests, and what it last said."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from contextlib import suppress
+
+from ..agent.protocol import VERSION
+from ..concurrency import is_set_within
+from ..model import RefusedError
+from .cells import CellTracker
+from .link import AgentLink, Message
+
+_ACTION_SECONDS = 120
+_ONLY_LOOK = ("inspect", "pinned_by_error", "preview_drop", "status")
+
+
+class AgentClient:
+    def __init__(self, cells: CellTracker) -> None:
+        self.link: AgentLink | None = None
+        self.is_ready = False
+        #: Why the kernel cannot have one.
+        self.refusal: str | None = None
+        #: Its latest ``status`` reply.
+        self.status: Message = {}
+        self.status_is_old = False
+        #: What only the traceback of an out-of-memory error keeps alive, by CUDA's ordinal.
+        self.pinned_by_error: dict[int, int] = {}
+        self.imported_framework = False
+        #: Changes whenever a cell or the agent has used the kernel's CPU.
+        self.turns = 0
+        self.jobs = 0
+        self._cells = cells
+        self._install_over = asyncio.Event()
+        self._is_cold = True
+        self._traceback_changed = False
+
+    async def install(self) -> None:
+        assert self.link
+        try:
+            if await self.link.install() != VERSION:
+                raise RefusedError("no_agent", "It has the agent of another version of GPU Guard.")
+        except RefusedError as refusal:
+            self.refusal = refusal.message
+        else:
+            self.is_ready = self.status_is_old = True
+            self.turns += 1
+        self._install_over.set()
+
+    async def arrival(self, seconds: float) -> None:
+        """Give a kernel that is still starting the time to take the agent in."""
+        if self.link and not self._cells.running:
+            await is_set_within(self._install_over, seconds)
+
+    def close(self) -> None:
+        self.is_ready = False
+        if self.link:
+            self.link.close()
+
+    def on_event(self, event: str) -> None:
+        if event == "framework_imported":
+            self.imported_framework = self.status_is_old = self._is_cold = True
+        elif event == "cell_failed":
+            self._traceback_changed = True
+        elif event == "cell_ended":
+            self._note_use(changes_memory=True)
+
+    async def ask(
+        self, operation: str, *, within: float | None = 2, **arguments: object
+    ) -> Message:
+        """For operations that cost the kernel next to nothing."""
+        if not (self.link and self.is_ready):
+            starting = "This needs a Python kernel that has finished starting."
+            raise RefusedError("no_agent", self.refusal or starting)
+        return await self.link.ask(operation, within=within, **arguments)
+
+    async def work(
+        self, operation: str, *, within: float | None = _ACTION_SECONDS, **arguments: object
+    ) -> Message:
+        """For operations whose CPU time must not be taken for the user's."""
+        self.jobs += 1
+        try:
+            return await self.ask(operation, within=within, **arguments)
+        finally:
+            self.jobs -= 1
+            self._note_use(changes_memory=operation not in _ONLY_LOOK)
+
+    async def refresh_status(self) -> None:
+        self.status_is_old = False
+        asked_at = time.monotonic()
+        with suppress(RefusedError):
+            # The first look at a framework compiles the agent's code for it.
+            ask, self._is_cold = self.work if self._is_cold else self.ask, False
+            self.status = await ask("status", within=None)
+            self.imported_framework |= bool(self.status["frameworks"])
+            if not self.status["running"]:
+                self._cells.was_idle_at(asked_at)
+            if self._traceback_changed and self.imported_framework and not self._cells.running:
+                parts = (await self.work("pinned_by_error"))["parts"]
+                self._traceback_changed = False
+                self.pinned_by_error = {part["ordinal"]: part["bytes"] for part in parts}
+
+    def _note_use(self, *, changes_memory: bool) -> None:
+        self.turns += 1
+        self.status_is_old |= changes_memory
+        self._traceback_changed |= changes_memory and bool(self.pinned_by_error)

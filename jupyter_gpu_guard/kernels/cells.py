@@ -1,0 +1,79 @@
+"""What a kernel is running, from what it broadcasts."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Literal
+
+from .link import Message
+
+CellEvent = Literal["cell_started", "cell_entered", "cell_failed", "cell_ended"]
+
+_TEXT_LIMIT = 65_536
+# Longer than any gap between a kernel's "busy" and the start of the cell's code.
+_LOST_IDLE_SECONDS = 5
+
+
+class CellTracker:
+    def __init__(self, notify: Callable[[CellEvent], None]) -> None:
+        #: Silent requests, such as a variable inspector's, do not count.
+        self.count = 0
+        self.last_source = ""
+        self.last_count: int | None = None
+        self.last_error = ""
+        #: When a cell last ended, or a widget was last used.
+        self.last_used: datetime | None = None
+        #: A cell, or a press of a widget, waits at the gate.
+        self.held = False
+        #: The notebook's id for that cell, if its client sent one.
+        self.held_cell_id: str | None = None
+        self._notify = notify
+        self._executions: dict[str, float] = {}
+
+    @property
+    def running(self) -> bool:
+        """A cell at the gate is not running."""
+        return len(self._executions) > self.held
+
+    def on_gate(self, event: Message) -> None:
+        self.held = event["event"] == "gate_waiting"
+        cell_id = event.get("cell_id")
+        self.held_cell_id = cell_id if isinstance(cell_id, str) else None
+
+    def on_message(self, message: Message) -> None:
+        kind, content, parent = message["msg_type"], message["content"], message["parent_header"]
+        if parent.get("msg_type") == "comm_msg":
+            self.last_used = datetime.now(UTC)
+        elif parent.get("msg_type") != "execute_request":
+            return
+        elif kind == "execute_input":
+            self.last_source = content.get("code", "")[:_TEXT_LIMIT]
+            self.last_count = content.get("execution_count")
+            self.count += 1
+            self.held = False  # Even if the news of that was dropped.
+            self._notify("cell_entered")
+        elif kind == "error":
+            lines = (
+                *content.get("traceback", ()),
+                f"{content.get('ename')}: {content.get('evalue')}",
+            )
+            self.last_error = "\n".join(lines)[-_TEXT_LIMIT:]
+            self._notify("cell_failed")
+        elif content.get("execution_state") == "busy":
+            self._executions[parent["msg_id"]] = time.monotonic()
+            self._notify("cell_started")
+        else:
+            self._end(parent["msg_id"])
+
+    def was_idle_at(self, moment: float) -> None:
+        """Under a flood of output, the message that ends a cell can be dropped."""
+        for key, began in list(self._executions.items()):
+            if began < moment - _LOST_IDLE_SECONDS:
+                self._end(key)
+
+    def _end(self, key: str) -> None:
+        self._executions.pop(key, None)
+        self.last_used = datetime.now(UTC)
+        self._notify("cell_ended")

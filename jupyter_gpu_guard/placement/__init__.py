@@ -1,0 +1,1 @@
+"""Which GPUs each kernel gets, and whether it grows on demand."""

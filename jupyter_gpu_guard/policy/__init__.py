@@ -1,1 +1,0 @@
-"""Start warnings, GPU choice and idle rules, as pure functions of a ``State``."""

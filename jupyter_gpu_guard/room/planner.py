@@ -1,0 +1,245 @@
+"""Who gets room, and who waits for whom. Nothing here touches the machine or reads a clock."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Literal
+
+from ..model import Action, Gpu, Holder, State
+from ..units import MIB
+from ..visible_devices import freest
+from .giving_way import Step, Ways
+
+#: What a holder that has let go of everything may still keep.
+_CONTEXT_BYTES = 512 * MIB
+_MOST_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Need:
+    """A claim to free memory, or once it is granted, what of that is not yet in use."""
+
+    id: str
+    kind: Literal["cell", "restore", "command"]
+    label: str
+    #: By GPU UUID. A command takes any one of them, and the other kinds need all together.
+    sizes: dict[str, int]
+    #: When it joined the line, on the monotonic clock.
+    since: float = 0
+    #: The process that will use the room, and then others by which its holder is known.
+    pids: tuple[int, ...] = ()
+    holder_id: str | None = None
+    kernel_id: str | None = None
+    #: One that is not ready keeps its place, but is granted nothing and holds nobody up.
+    ready: bool = True
+    granted: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    need: Need
+    verdict: Literal["go", "wait", "never"]
+    #: What to reserve when it goes.
+    takes: dict[str, int] = field(default_factory=dict)
+    #: Where it waits. ``None`` if no GPU of its can be read.
+    gpu: Gpu | None = None
+    #: What must come free there for it and for those before it.
+    shortfall: int = 0
+    #: The holders that it waits for, largest first.
+    holders: tuple[Holder, ...] = ()
+    #: The needs that wait before it, and the reservations.
+    after: tuple[Need, ...] = ()
+    reserved: tuple[Need, ...] = ()
+    #: Who would give way to make it enough. Only one need on each GPU has steps at a time.
+    steps: tuple[Step, ...] = ()
+
+
+@dataclass(frozen=True)
+class Means:
+    """What may be done for some needs, gentlest first."""
+
+    actions: tuple[Action, ...] = ()
+    need_ids: Container[str] = ()
+    #: Holders and actions that are not to be tried.
+    ruled_out: Container[tuple[str, Action]] = ()
+
+
+_NO_MEANS = Means()
+
+
+def plan(state: State, needs: Sequence[Need], means: Means = _NO_MEANS) -> list[Plan]:
+    """A plan for each need that has not been granted. ``needs`` are in the order of the line."""
+    usable = state.gpus if state.status == "ok" and needs else ()
+    cards = {g.uuid: _Card(g, means) for g in usable if not g.problem and g.free_bytes is not None}
+    by_key: dict[str | int | None, Holder] = {}
+    for holder in state.holders if cards else ():
+        by_key[holder.id] = holder
+        for pid in holder.pids:
+            by_key[pid] = holder
+        for usage in holder.usage if holder.kind != "desktop" else ():
+            if usage.gpu in cards:
+                cards[usage.gpu].holders.append((usage.bytes or 0, holder))
+
+    waiting = []
+    for need in needs:
+        own = next((by_key[key] for key in (need.holder_id, *need.pids) if key in by_key), None)
+        for card in (cards[gpu] for gpu in need.sizes if gpu in cards):
+            if need.granted:
+                card.reserve(need, need.sizes[card.gpu.uuid])
+            elif need.ready and own:
+                card.held_by_waiters[own.id] = own.bytes_on(card.gpu.uuid)
+        if not need.granted:
+            waiting.append((need, own))
+    return [_plan_one(need, own, cards, means) for need, own in waiting]
+
+
+def _plan_one(need: Need, own: Holder | None, cards: dict[str, _Card], means: Means) -> Plan:
+    asks = [_Ask(need, own, cards[gpu]) for gpu in need.sizes if gpu in cards]
+    any_will_do = need.kind == "command"
+    if not asks if any_will_do else len(asks) < len(need.sizes):
+        return Plan(need, "wait")
+    possible = [ask for ask in asks if ask.is_possible]
+    if not possible if any_will_do else len(possible) < len(asks):
+        return next(ask for ask in asks if not ask.is_possible).as_plan("never")
+
+    fitting = [ask for ask in possible if ask.fits]
+    if fitting and any_will_do:
+        best = freest(replace(ask.card.gpu, free_bytes=ask.card.free) for ask in fitting)
+        possible = fitting = [ask for ask in fitting if best and ask.card.gpu.uuid == best.uuid]
+    if len(fitting) == len(possible):
+        for ask in fitting if need.ready else ():
+            ask.card.reserve(need, ask.size)
+        return Plan(need, "go", {ask.card.gpu.uuid: ask.size for ask in fitting})
+
+    short = sorted((ask for ask in possible if not ask.fits), key=lambda ask: ask.shortfall)
+    result = short[0].as_plan("wait")
+    if need.ready:
+        for ask in short if need.id in means.need_ids else ():
+            if steps := ask.card.make_room(ask.shortfall, own):
+                result = replace(ask.as_plan("wait"), steps=steps)
+                break
+        for ask in possible:
+            ask.join_line()
+    return result
+
+
+class _Card:
+    """One GPU, as the needs that have been planned so far leave it."""
+
+    def __init__(self, gpu: Gpu, means: Means) -> None:
+        self.gpu = gpu
+        self.free = gpu.free_bytes or 0
+        #: Without desktop programs, which never give anything back.
+        self.holders: list[tuple[int, Holder]] = []
+        self.held_by_waiters: dict[str, int] = {}
+        self.reserved: list[Need] = []
+        self.line: list[Need] = []
+        self.wanted = 0
+        #: What later needs may take without delaying those that wait.
+        self.slack = math.inf
+        self.awaited: set[str] = set()
+        self.is_shut = False
+        self._means: Means | None = means
+
+    def reserve(self, need: Need, size: int) -> None:
+        self.free -= size
+        self.slack -= size
+        self.reserved.append(need)
+        # A restore that runs out of room is fatal, and others may take more than they said.
+        self.is_shut |= need.kind == "restore" or self.gpu.exclusive
+
+    def make_room(self, shortfall: int, own: Holder | None) -> tuple[Step, ...]:
+        steps = self._ways.enough_for(shortfall) if self._means and not self.is_shut else ()
+        if not steps or any(step.holder is own for step in steps):
+            return ()
+        self._means = None
+        return steps
+
+    def surplus(self, shortfall: int) -> int:
+        """How much more than that comes free, at least, whichever holders leave to cover it."""
+        index = bisect_left(self._running_totals, shortfall, 1) - 1
+        if self._running_totals[0] >= shortfall or index == len(self._sizes):
+            return 0
+        return max(self._sizes[index] - _CONTEXT_BYTES - shortfall, 0)
+
+    @cached_property
+    def capacity(self) -> int:
+        return (self.gpu.free_bytes or 0) + self._running_totals[-1]
+
+    @cached_property
+    def largest(self) -> list[tuple[int, Holder]]:
+        return sorted(self.holders, key=lambda held: -held[0])[: _MOST_NAMED + 1]
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return sorted(size for size, _ in self.holders)
+
+    @cached_property
+    def _running_totals(self) -> list[int]:
+        # What is unattributed may come free in pieces of any size.
+        return list(accumulate(self._sizes, initial=self.gpu.unattributed_bytes or 0))
+
+    @cached_property
+    def _ways(self) -> Ways:
+        assert self._means
+        holders = [holder for _, holder in self.holders]
+        return Ways(self.gpu, holders, self._means.actions, ruled_out=self._means.ruled_out)
+
+
+class _Ask:
+    """One need on one card."""
+
+    def __init__(self, need: Need, own: Holder | None, card: _Card) -> None:
+        self.need, self.own, self.card = need, own, card
+        uuid = card.gpu.uuid
+        # A framework uses its own cache before it asks the driver.
+        cache = own.memory.cache_on(uuid) if own and own.memory and need.kind == "cell" else 0
+        self.size = max(need.sizes[uuid] - cache, 0)
+        self.shortfall = self.size + card.wanted - card.free
+        self._own_bytes = own.bytes_on(uuid) if own else 0
+        self.is_possible = self.size <= card.capacity - self._own_bytes
+        # Those before it wait for its holder, which cannot finish while it waits itself.
+        goes_ahead = own is not None and own.id in card.awaited
+        is_taken = card.gpu.exclusive and any(holder is not own for _, holder in card.holders)
+        room = card.free if goes_ahead else min(card.free, card.slack)
+        self.fits = self.size <= max(room, 0) and not (card.is_shut or is_taken)
+
+    def as_plan(self, verdict: Literal["wait", "never"]) -> Plan:
+        card = self.card
+        return Plan(
+            self.need,
+            verdict,
+            gpu=card.gpu,
+            shortfall=max(self.shortfall, 0),
+            holders=self._in_the_way(),
+            after=tuple(card.line),
+            reserved=tuple(card.reserved),
+        )
+
+    def join_line(self) -> None:
+        card = self.card
+        if card.line or card.gpu.exclusive:
+            card.slack = 0
+        else:
+            card.slack = card.surplus(self.shortfall) if self.shortfall > 0 else -self.shortfall
+        card.awaited.update(holder.id for holder in self._in_the_way())
+        if self.size > card.capacity - sum(card.held_by_waiters.values()):
+            card.awaited.update(card.held_by_waiters)
+        card.line.append(self.need)
+        card.wanted += self.size
+
+    def _in_the_way(self) -> tuple[Holder, ...]:
+        gpu = self.card.gpu
+        rivals = [held for held in self.card.largest if held[1] is not self.own][:_MOST_NAMED]
+        if gpu.exclusive:
+            return tuple(holder for _, holder in rivals)
+        if not rivals or self.size + self.card.wanted <= (gpu.free_bytes or 0):
+            return ()
+        least = max(rivals[0][0], gpu.unattributed_bytes or 0) / 4
+        unsized = {h.id for _, h in rivals if any(usage.basis != "driver" for usage in h.usage)}
+        return tuple(holder for size, holder in rivals if size >= least or holder.id in unsized)

@@ -1,0 +1,112 @@
+"""Ways to get room on a GPU, as buttons. Each would be enough by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from ..model import Action, Gpu, Holder, Remedy, State
+from ..units import GIB, MIB, format_bytes
+from .giving_way import Step, Ways, size_at_most
+from .planner import Need, plan
+
+#: With less than this free, a context and the handles of cuDNN and cuBLAS may not fit.
+HEADROOM_BYTES = GIB
+
+_SMALLEST_GAIN_BYTES = 256 * MIB
+_MOST_HOLDERS = 3
+_ACTIONS: tuple[Action, ...] = ("release", "park", "end", "restart")
+_GENTLEST_FIRST = ("release", "park", "use_gpu", "wait", "ask", "end", "grow_on_demand", "restart")
+
+
+def remedies_for_room(
+    state: State,
+    gpu: Gpu,
+    needed_bytes: int | None,
+    holder_id: str | None,
+    allowed_gpus: Iterable[Gpu] = (),
+    among: Container[str] | None = None,
+) -> tuple[Remedy, ...]:
+    """What would leave that much free for a holder, at the cost of those ``among`` the others."""
+    needed = needed_bytes or HEADROOM_BYTES
+    rivals = [rival for rival in state.rivals_on(gpu, holder_id) if rival.kind != "desktop"]
+    room = state.room_on(gpu, holder_id)
+    # A need that is only an estimate asks for no more than there could be.
+    could_come_free = sum(rival.bytes_on(gpu.uuid) for rival in rivals) + (
+        gpu.unattributed_bytes or 0
+    )
+    needed = min(needed, (gpu.free_bytes or 0) + could_come_free)
+    shortfall = max(needed - room, _SMALLEST_GAIN_BYTES)
+    if among is not None and not gpu.exclusive:
+        rivals = [rival for rival in rivals if rival.id in among]
+
+    remedies = [*_against(rivals, gpu, shortfall)]
+    for rival in rivals[:_MOST_HOLDERS]:
+        if "ask" in rival.actions and (not remedies or size_at_most(rival, gpu) >= shortfall):
+            label = f"Ask {rival.user or rival.label} to free it"
+            remedies.append(Remedy("ask", label, rival.id, gpu.uuid))
+    remedies += move_remedies(gpu, needed, holder_id, allowed_gpus, state)
+    is_working = any(r.state != "idle" and size_at_most(r, gpu) >= shortfall / 4 for r in rivals)
+    if needed > 0 and (not remedies or is_working):
+        label = f"Wait until {format_bytes(needed)} is free"
+        remedies.append(Remedy("wait", label, holder_id, gpu.uuid, needed_bytes=needed))
+    return tuple(sorted(remedies, key=lambda remedy: _GENTLEST_FIRST.index(remedy.kind)))
+
+
+def _against(rivals: Sequence[Holder], gpu: Gpu, shortfall: int) -> Iterator[Remedy]:
+    """Each holder that is enough alone. Several together, where that is gentler than any one."""
+    groups = [rivals] if gpu.exclusive else [[rival] for rival in rivals[:_MOST_HOLDERS]]
+    found = False
+    for count, action in enumerate(_ACTIONS, 1):
+        alone = (Ways(gpu, group, [action], asked=True).enough_for(shortfall) for group in groups)
+        options = [steps for steps in alone if steps]
+        if not (found or options):
+            together = Ways(gpu, rivals, _ACTIONS[:count], asked=True).enough_for(shortfall)
+            options = [together] if 0 < len(together) <= _MOST_HOLDERS else []
+        found |= bool(options)
+        for steps in options:
+            yield _as_remedy(steps, gpu)
+            holder = steps[0].holder
+            if action == "restart" and len(steps) == 1 and _would_grow_on_demand(holder):
+                label = f"Restart {holder.label} to grow on demand"
+                yield Remedy("grow_on_demand", label, holder.id)
+
+
+def _as_remedy(steps: Sequence[Step], gpu: Gpu) -> Remedy:
+    """Its own kind is that of its harshest step, so that it is ranked as that."""
+    first, *rest = (
+        end_children(step.holder, gpu)
+        if (step.action, step.holder.kind) == ("end", "kernel")
+        else Remedy(step.action, f"{step.action.title()} {step.holder.label}", step.holder.id)
+        for step in sorted(steps, key=lambda step: -_ACTIONS.index(step.action))
+    )
+    others = (remedy.label[0].lower() + remedy.label[1:] for remedy in rest)
+    return replace(first, label=", ".join((first.label, *others)), also=tuple(rest))
+
+
+def end_children(holder: Holder, gpu: Gpu) -> Remedy:
+    there = [child for child in holder.jobs if child.bytes_on(gpu.uuid)]
+    name = there[0].name if len(there) == 1 else f"{len(there)} child processes"
+    pids = tuple(child.pid for child in there)
+    return Remedy("end", f"End {name} in {holder.label}", holder.id, pids=pids)
+
+
+def _would_grow_on_demand(holder: Holder) -> bool:
+    preallocated = holder.memory is not None and holder.memory.preallocated
+    return preallocated and holder.kernel is not None and not holder.kernel.grow_on_demand
+
+
+def move_remedies(
+    gpu: Gpu, needed_bytes: int, holder_id: str | None, allowed_gpus: Iterable[Gpu], state: State
+) -> list[Remedy]:
+    """The freest other GPU, if it has room for that much and for what the holder has now."""
+    mover = state.holder(holder_id) if holder_id else None
+    needed_bytes += mover.bytes_on(gpu.uuid) if mover else 0
+    sizes = {
+        other.uuid: needed_bytes + (other.free_bytes or 0) - state.room_on(other, holder_id)
+        for other in allowed_gpus
+        if other.uuid != gpu.uuid
+    }
+    (move,) = plan(state, [Need("move", "command", "", sizes, holder_id=holder_id)])
+    chosen = (other for other in state.gpus if other.uuid in move.takes)
+    return [Remedy("use_gpu", f"Use GPU {other.index}", holder_id, other.uuid) for other in chosen]

@@ -1,0 +1,114 @@
+"""The words for who has taken the room, and for who waits for it."""
+
+from __future__ import annotations
+
+from datetime import datetime, timedelta
+
+from ..model import Finding, Gpu, Holder, State, Waiter
+from ..units import format_bytes, format_duration
+from .planner import Plan
+from .remedies import remedies_for_room
+
+_WORTH_SAYING = timedelta(minutes=1)
+
+
+def describe_holder(holder: Holder, gpu: Gpu, now: datetime) -> str:
+    """As in "finetune.ipynb holds 17.2 of 24 GiB and has been idle for 3 h", with no stop."""
+    held = holder.bytes_on(gpu.uuid)
+    if not held:
+        amount = f"an unknown amount of GPU {gpu.index}"
+    elif gpu.total_bytes:
+        total = format_bytes(gpu.total_bytes)
+        amount = f"{format_bytes(held).removesuffix(total[-4:])} of {total}"
+    else:
+        amount = format_bytes(held)
+    origin = f", left over from {holder.origin}," if holder.origin else ""
+    return f"{holder.label}{origin} holds {amount}{_activity(holder, now)}"
+
+
+def _activity(holder: Holder, now: datetime) -> str:
+    if holder.kernel and holder.kernel.cell_waits:
+        return " and waits for more"
+    # Without a server, idleness is only as old as our first look.
+    if holder.state == "idle" and holder.idle_since and now - holder.idle_since >= _WORTH_SAYING:
+        return (
+            f" and has been idle for {format_duration((now - holder.idle_since).total_seconds())}"
+        )
+    return f" and is {holder.state}" if holder.state in ("idle", "busy") else ""
+
+
+def needed_bytes(plan: Plan) -> int:
+    sizes = plan.need.sizes
+    return sizes[plan.gpu.uuid] if plan.gpu else max(sizes.values(), default=0)
+
+
+def _describe_place(plan: Plan) -> str:
+    if plan.verdict == "never":
+        return "That much cannot come free."
+    if not plan.after:
+        return "You are next."
+    return f"You are number {len(plan.after) + 1} in line, after {plan.after[-1].label}."
+
+
+def _describe_obstacle(plan: Plan) -> str:
+    """Whom it waits for, in a few words, with no stop."""
+    if plan.gpu is None:
+        return "Its GPU cannot be read"
+    if plan.holders:
+        holder = plan.holders[0]
+        if holder.kernel and holder.kernel.running_cell:
+            return f"{holder.label} is running a cell"
+        if holder.kernel and holder.kernel.cell_waits:
+            return f"{holder.label} is waiting too"
+        return f"{holder.label} {f'is {holder.state}' if holder.state != 'unknown' else 'has it'}"
+    if plan.reserved:
+        first = plan.reserved[0]
+        return f"{first.label} {'is resuming' if first.kind == 'restore' else 'has just started'}"
+    return f"GPU {plan.gpu.index} has {format_bytes(plan.gpu.free_bytes)} free"
+
+
+def describe_wait(plan: Plan) -> str:
+    return f"{_describe_obstacle(plan)}. {_describe_place(plan)}"
+
+
+def as_waiter(plan: Plan) -> Waiter:
+    need, size = plan.need, needed_bytes(plan)
+    return Waiter(
+        need.label,
+        need.kernel_id,
+        size,
+        gpu=plan.gpu.uuid if plan.gpu else None,
+        shortfall_bytes=plan.shortfall,
+        place=None if plan.verdict == "never" else len(plan.after) + 1,
+        holders=tuple(holder.id for holder in plan.holders),
+        summary=f"Waiting for {format_bytes(size)}. {describe_wait(plan)}",
+    )
+
+
+def as_finding(plan: Plan, state: State, now: datetime) -> Finding:
+    """Why a kernel's need has to wait, and what would end the wait."""
+    need, gpu = plan.need, plan.gpu
+    resuming = need.kind == "restore"
+    if gpu is None:
+        summary = f"It cannot {'resume' if resuming else 'run'} while its GPU cannot be read."
+        return Finding("driver_broken", summary, observed_at=now)
+    size = "to itself" if gpu.exclusive else f"{format_bytes(needed_bytes(plan))} on"
+    wanted = f"GPU {gpu.index} {size}" if gpu.exclusive else f"{size} GPU {gpu.index}"
+    free = "" if gpu.exclusive else f", and {format_bytes(gpu.free_bytes)} is free"
+    evidence = [f"{describe_holder(holder, gpu, now)}." for holder in plan.holders]
+    evidence += [
+        f"{format_bytes(one.sizes[gpu.uuid])} is reserved for {one.label}." for one in plan.reserved
+    ]
+    is_next = plan.verdict != "never" and not plan.after
+    place = [] if is_next and not need.ready else [_describe_place(plan)]
+    opening = f"It needs {wanted}{' to resume' if resuming else ''}{free}."
+    room = state.room_on(gpu, need.holder_id) + plan.shortfall
+    remedies = remedies_for_room(state, gpu, room, need.holder_id) if plan.holders else ()
+    return Finding(
+        "contention",
+        " ".join((opening, *evidence[:1], *place)),
+        holders=tuple(holder.id for holder in plan.holders),
+        evidence=tuple(evidence),
+        remedies=tuple(r for r in remedies if r.kind != "wait" and plan.verdict != "never"),
+        observed_at=now,
+    )

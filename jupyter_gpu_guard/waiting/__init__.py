@@ -1,0 +1,1 @@
+"""This guard's kernels in the line for room."""

@@ -1,0 +1,150 @@
+"""This guard's needs in the user's line, and the line as the state shows it."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import Literal
+
+from ..attribution.survey import Snapshot
+from ..concurrency import in_thread
+from ..kernels.launch import Launch
+from ..kernels.registry import KernelRegistry
+from ..model import Holder, Reservation, State
+from ..room.line import Line
+from ..room.planner import Need, Plan, plan
+from ..room.wording import as_finding, as_waiter
+
+Kind = Literal["cell", "restore"]
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A place in the line. Without a launch, it is for parking's test process."""
+
+    kind: Kind
+    launch: Launch | None
+    sizes: Mapping[str, int]
+    since: float = field(default_factory=time.monotonic)
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    ready: bool = True
+    #: What it was granted for has begun.
+    used: bool = False
+
+    def renew(self) -> None:
+        """Give up what it was granted, and keep its place."""
+        self.id, self.used = uuid.uuid4().hex, False
+
+    def need(self, state: State) -> Need:
+        need = Need(
+            self.id, self.kind, "A test of parking", dict(self.sizes), self.since, ready=self.ready
+        )
+        if self.launch is None:
+            return need
+        root, holder = self.launch.root, state.holder(self.launch.id)
+        if holder and self.kind == "restore":  # One that is only locked has not left.
+            need = replace(
+                need, sizes={g: 0 if holder.bytes_on(g) else n for g, n in need.sizes.items()}
+            )
+        pids = tuple(dict.fromkeys((root.pid, *(holder.pids if holder else ()))))
+        return replace(need, label=root.label, pids=pids, holder_id=root.id, kernel_id=root.name)
+
+
+class Tickets:
+    def __init__(self, registry: KernelRegistry, changed: Callable[[], None]) -> None:
+        self.line = Line()
+        self.all: list[Ticket] = []
+        self._registry = registry
+        self._changed = changed
+        self._turning = asyncio.Lock()
+
+    def find(self, launch: Launch | None, kind: Kind) -> Ticket | None:
+        return next((one for one in self.all if one.launch is launch and one.kind == kind), None)
+
+    def add(self, ticket: Ticket) -> Ticket:
+        self.all.append(ticket)
+        self._changed()
+        return ticket
+
+    def remove(self, ticket: Ticket | None) -> None:
+        if ticket in self.all:
+            self.all.remove(ticket)
+            self._changed()
+
+    def is_granted(self, ticket: Ticket) -> bool:
+        return self.line.grant_of(ticket.id) is not None
+
+    async def turn(self, snapshot: Snapshot) -> None:
+        async with self._turning:
+            if self.all or self.line.is_joined:
+                await in_thread(partial(self.line.turn, snapshot, self._own(snapshot.state)))
+            elif not await in_thread(self.line.look):
+                return
+        self._changed()
+
+    @asynccontextmanager
+    async def restoring(
+        self, launch: Launch | None, sizes: Mapping[str, int], snapshot: Snapshot
+    ) -> AsyncIterator[bool]:
+        """Whether a restore may go now. If so, nothing else is granted on its GPUs meanwhile."""
+        waited = self.find(launch, "restore")
+        ticket = waited or self.add(Ticket("restore", launch, sizes))
+        ticket.ready = ticket.used = True
+        try:
+            if not self.line.is_reserved(ticket.id):
+                await self.turn(snapshot)
+            yield self.line.is_reserved(ticket.id)
+        finally:
+            ticket.renew()
+            if not (waited and launch and launch.park.phase == "parked" and not launch.ended):
+                self.remove(ticket)
+            await self.turn(snapshot)
+
+    def needs(self, snapshot: Snapshot) -> list[Need]:
+        """The whole line, and last what parked kernels would need if they joined it."""
+        unasked = (
+            Ticket("restore", launch, launch.park.needs, math.inf, ready=False).need(snapshot.state)
+            for _, launch in self._registry.launches()
+            if launch.park.phase == "parked" and not self.find(launch, "restore")
+        )
+        return [*self.line.needs(snapshot, self._own(snapshot.state)), *unasked]
+
+    def plan_for(self, ticket: Ticket, snapshot: Snapshot) -> Plan | None:
+        """``None`` once it has been granted."""
+        plans = plan(snapshot.state, self.needs(snapshot))
+        return next((one for one in plans if one.need.id == ticket.id), None)
+
+    def view(self, snapshot: Snapshot) -> State:
+        state = snapshot.state
+        if not (needs := self.needs(snapshot)):
+            return state
+        stuck = [one for one in plan(state, needs) if one.verdict != "go"]
+        restores = {one.need.holder_id: one for one in stuck if one.need.kind == "restore"}
+        return replace(
+            state,
+            holders=tuple(_unable_to_resume(h, restores.get(h.id), state) for h in state.holders),
+            waiting=tuple(as_waiter(one) for one in stuck if one.need.since < math.inf),
+            reserved=tuple(
+                Reservation(need.label, gpu, size, need.holder_id)
+                for need in needs
+                if need.granted
+                for gpu, size in need.sizes.items()
+            ),
+        )
+
+    def _own(self, state: State) -> list[Need]:
+        return [ticket.need(state) for ticket in self.all]
+
+
+def _unable_to_resume(holder: Holder, restore: Plan | None, state: State) -> Holder:
+    if restore is None or holder.kernel is None:
+        return holder
+    why = as_finding(restore, state, datetime.now(UTC)).summary
+    return replace(holder, note=why, kernel=replace(holder.kernel, resume_refusal=why))

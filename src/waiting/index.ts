@@ -1,0 +1,115 @@
+import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
+import type { CodeCell } from '@jupyterlab/cells';
+import { NotebookPanel } from '@jupyterlab/notebook';
+import { ITranslator } from '@jupyterlab/translation';
+import type { ReadonlyPartialJSONObject as Args } from '@lumino/coreutils';
+
+import { reasonOf } from '../api/client';
+import type { Gpu } from '../api/types';
+import { CommandIDs } from '../commands';
+import { createHost, type IHost } from '../host';
+import { attempt } from '../notify';
+import { type IDocument, IDocuments, IGpuGuard } from '../tokens';
+import { askHowMuch } from './amount';
+import { announceTurns, showWaits } from './notices';
+import { UngatedCells } from './ungated';
+
+function cellsFor(document: IDocument, args: Args): CodeCell[] {
+  const { panel } = document;
+  return document.codeCells().filter(cell => {
+    if (args.cell) {
+      return cell.model.id === args.cell;
+    }
+    return panel instanceof NotebookPanel && (args.all || panel.content.isSelectedOrActive(cell));
+  });
+}
+
+/** The GPU that a command names, or else the one that the kernel would use. */
+function gpuFor({ kernel }: IDocument, args: Args, { model }: IHost): Gpu | undefined {
+  const wanted = args.gpu ?? (kernel?.visible_gpus ?? kernel?.allowed_gpus)?.[0];
+  return model.state?.gpus.find(({ uuid }) => uuid === wanted);
+}
+
+async function runWhenRoom(
+  document: IDocument,
+  cells: CodeCell[],
+  gpu: string,
+  bytes: number,
+  ungated: UngatedCells
+): Promise<void> {
+  // Cells that are added to a wait run after those that are in it, and share its room.
+  const { wait } = document.kernel ?? {};
+  const needed_bytes = Math.max(Math.ceil(bytes), wait?.kind === 'cell' ? wait.needed_bytes : 0);
+  try {
+    await document.wait({ gpu, needed_bytes });
+    // One that has been sent already would run twice.
+    void document.run(cells.filter(({ model }) => model.executionState !== 'running'));
+  } catch (error) {
+    if ((await reasonOf(error)) !== 'no_agent') {
+      throw error;
+    }
+    await document.wait({ gpu, needed_bytes, hold: false });
+    ungated.add(cells);
+  }
+}
+
+export const waitingPlugin: JupyterFrontEndPlugin<void> = {
+  id: 'jupyter-gpu-guard:queue',
+  description: 'Runs cells once their GPU has room.',
+  autoStart: true,
+  requires: [IGpuGuard, IDocuments, ITranslator],
+  activate: (app, model: IGpuGuard, documents: IDocuments, translator: ITranslator) => {
+    const host = createHost(app, model, translator);
+    const { commands, trans } = host;
+    const ungated = new WeakMap<IDocument, UngatedCells>();
+
+    documents.forEach(document => {
+      const cells = new UngatedCells(document);
+      ungated.set(document, cells);
+      showWaits(host, document, cells);
+      announceTurns(host, document, () => app.shell.activateById(document.panel.id));
+    });
+
+    commands.addCommand(CommandIDs.runWhenRoom, {
+      label: args =>
+        args.all
+          ? trans.__('Run All Cells When the GPU Has Room…')
+          : trans.__('Run Selected Cells When the GPU Has Room…'),
+      isEnabled: args => {
+        const document = documents.resolve(args);
+        return !!document && !!gpuFor(document, args, host) && cellsFor(document, args).length > 0;
+      },
+      execute: async args => {
+        const document = documents.resolve(args);
+        const gpu = document && gpuFor(document, args, host);
+        if (!gpu) {
+          return;
+        }
+        const cells = cellsFor(document, args);
+        const bytes = (args.bytes as number | null) ?? (await askHowMuch(gpu, document, host));
+        if (bytes !== null) {
+          await attempt(
+            runWhenRoom(document, cells, gpu.uuid, bytes, ungated.get(document)!),
+            trans
+          );
+        }
+      }
+    });
+
+    commands.addCommand(CommandIDs.cancelRunWhenRoom, {
+      label: trans.__('Stop Waiting for Room on the GPU'),
+      // The line also has the kernels of the user's other servers.
+      isEnabled: args =>
+        args.kernel
+          ? [...app.serviceManager.kernels.running()].some(({ id }) => id === args.kernel)
+          : !!documents.resolve(args)?.kernel?.wait,
+      execute: async args => {
+        const kernel = (args.kernel as string | undefined) ?? documents.resolve(args)?.kernelId;
+        if (kernel) {
+          await attempt(model.client.stopWaiting(kernel), trans);
+          await model.refresh();
+        }
+      }
+    });
+  }
+};

@@ -1,0 +1,135 @@
+import type { CodeCell } from '@jupyterlab/cells';
+import type { TranslationBundle } from '@jupyterlab/translation';
+import type { PanelLayout } from '@lumino/widgets';
+import React, { useEffect } from 'react';
+
+import type { Kernel } from '../api/types';
+import { CommandIDs } from '../commands';
+import { Buttons, QuietButton } from '../components/buttons';
+import { FindingNotice } from '../components/finding';
+import { Notice } from '../components/notice';
+import { View } from '../components/view';
+import { Banner } from '../documents/banner';
+import { offerRemedy } from '../findings/remedies';
+import { formatBytes } from '../format';
+import { type IHost, useHost } from '../host';
+import { notify } from '../notify';
+import type { IDocument } from '../tokens';
+import type { UngatedCells } from './ungated';
+
+export function StopWaiting({ kernel }: { kernel: string }): JSX.Element {
+  const { commands, trans } = useHost();
+  return (
+    <QuietButton onClick={() => void commands.execute(CommandIDs.cancelRunWhenRoom, { kernel })}>
+      {trans.__('Stop waiting')}
+    </QuietButton>
+  );
+}
+
+function whatWaits({ wait }: Kernel, ungated: number, trans: TranslationBundle): string {
+  if (wait?.kind !== 'cell') {
+    return wait ? trans.__('This parked kernel waits to resume.') : trans.__('A cell cannot run.');
+  }
+  if (wait.holds) {
+    return wait.cell_waits
+      ? trans.__('A cell is waiting for room.')
+      : trans.__('The next cell will wait for room.');
+  }
+  return ungated
+    ? trans._n(
+        '%1 cell is waiting for room. Keep this page open.',
+        '%1 cells are waiting for room. Keep this page open.',
+        ungated
+      )
+    : trans.__('This kernel waits for room, but this page has no cell to run then.');
+}
+
+function Waiting(props: { document: IDocument; kernel: Kernel; ungated: number }): JSX.Element {
+  const { document, kernel, ungated } = props;
+  const host = useHost();
+  const { model, trans } = host;
+  // A resume shows its progress only in the state.
+  useEffect(() => {
+    const watching = model.watch();
+    return () => watching.dispose();
+  }, [model]);
+  const { wait, waiting } = kernel;
+  const stop = <StopWaiting kernel={document.kernelId ?? ''} />;
+  if (waiting) {
+    return (
+      <FindingNotice
+        tone={wait ? 'info' : 'error'}
+        heading={whatWaits(kernel, ungated, trans)}
+        finding={waiting}
+        offer={remedy => offerRemedy(remedy, document, host)}
+      >
+        {stop}
+      </FindingNotice>
+    );
+  }
+  const size = formatBytes(wait?.needed_bytes ?? null, trans);
+  return wait?.kind === 'cell' && !wait.cell_waits ? (
+    <Notice tone="info" summary={trans.__('The next cell needs %1, and there is room.', size)}>
+      <Buttons>{stop}</Buttons>
+    </Notice>
+  ) : (
+    <></>
+  );
+}
+
+/** What is in the way and its remedies above the notebook, and one line under the held cell. */
+export function showWaits(host: IHost, document: IDocument, ungated: UngatedCells): void {
+  const banner = new Banner(host, document, () => {
+    const { kernel } = document;
+    const waits = kernel && (kernel.wait ?? kernel.waiting);
+    return waits && <Waiting document={document} kernel={kernel} ungated={ungated.count} />;
+  });
+  banner.follow(host.model.changed);
+
+  let line: View | undefined;
+  const place = () => {
+    const { summary, cell_id } = document.kernel?.wait ?? {};
+    const cells = summary ? document.codeCells() : [];
+    const cell = cells.find(({ model }) => model.sharedModel.getId() === cell_id);
+    if (line?.parent !== cell) {
+      line?.dispose();
+      line = cell && attachLine(host, document, cell);
+    }
+  };
+  document.changed.connect(place);
+  document.sourceChanged.connect(place);
+  place();
+}
+
+/** The user may well be away when the turn comes. */
+export function announceTurns({ trans }: IHost, document: IDocument, show: () => void): void {
+  const { panel } = document;
+  let waits = false;
+  document.changed.connect(() => {
+    const wait = document.kernel?.wait;
+    waits = wait?.kind === 'cell' && (waits || !!wait.summary);
+  });
+  panel.sessionContext.iopubMessage.connect((_, { header }) => {
+    if (waits && header.msg_type === 'execute_input') {
+      waits = false;
+      if (window.document.hidden || !panel.isVisible) {
+        const message = trans.__('There is room now: %1 has started.', panel.sessionContext.name);
+        const actions = [{ label: trans.__('Show'), callback: show }];
+        notify(message, 'success', trans, { sticky: true, actions });
+      }
+    }
+  });
+}
+
+function attachLine(host: IHost, document: IDocument, cell: CodeCell): View {
+  const line = new View(host, () => (
+    <Buttons>
+      <span className="jp-GpuGuard-muted">{document.kernel?.wait?.summary}</span>
+      <StopWaiting kernel={document.kernelId ?? ''} />
+    </Buttons>
+  )).follow(document.changed);
+  line.addClass('jp-GpuGuard-cellWait');
+  // A cell that has never been scrolled to has yet to lay out its input and output.
+  void cell.ready.then(() => line.isDisposed || (cell.layout as PanelLayout).addWidget(line));
+  return line;
+}
