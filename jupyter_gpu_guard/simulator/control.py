@@ -117,6 +117,14 @@ class Simulator:
         self._machine.entries[self._machine.entry_count] = entry
         self._machine.entry_count += 1
 
+    @contextmanager
+    def occupied(self, size: int) -> Iterator[None]:
+        self.occupy(size)
+        try:
+            yield
+        finally:
+            self.vacate()
+
     def vacate(self) -> None:
         self._machine.entry_count = 0
 

@@ -97,7 +97,7 @@ class Block:
     def work(self) -> None:
         """Keep the GPU busy for a moment. Like any CUDA call, it blocks while parked."""
         use(self.device)
-        call("cuMemsetD8_v2", c_uint64(self.address), c_ubyte(0), c_size_t(self.size))
+        call("cuMemsetD8_v2", c_uint64(self.address), c_ubyte(0), c_size_t(0))
 
 
 def on_collection(owner: object, callback: Any, *arguments: Any) -> None:

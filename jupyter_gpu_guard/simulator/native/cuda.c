@@ -247,11 +247,30 @@ int cuMemsetD8_v2(uint64_t pointer, unsigned char value, size_t size) {
     return SUCCESS;
 }
 
+/* Pages that are equal already are skipped, so gigabytes of zeros cost no RAM. */
+static void copy(char *to, const char *from, size_t size) {
+    for (size_t at = 0, step; at < size; at += step) {
+        step = size - at < 4096 ? size - at : 4096;
+        if (memcmp(to + at, from + at, step)) memmove(to + at, from + at, step);
+    }
+}
+
+int cuMemcpy(void *to, const void *from, size_t size) { copy(to, from, size); return SUCCESS; }
+
 int cuMemcpyDtoH_v2(void *target, uint64_t pointer, size_t size) {
     CALL_IN_CONTEXT;
     memmove(target, (void *)pointer, size);
     return SUCCESS;
 }
+
+int cuMemcpyHtoD_v2(uint64_t pointer, const void *source, size_t size) {
+    CALL_IN_CONTEXT;
+    copy((char *)pointer, source, size);
+    return SUCCESS;
+}
+
+int cuMemHostAlloc(void **out, size_t size) { return posix_memalign(out, 4096, size); }
+int cuMemFreeHost(void *pointer) { free(pointer); return SUCCESS; }
 
 static struct client *client_of(int pid) {
     for (int slot = 0; pid > 0 && slot < machine->client_count; slot++)

@@ -10,7 +10,7 @@
 
 enum { GRANULE = 2 << 20 };
 int cuMemAlloc_v2(uint64_t *, size_t), cuMemFree_v2(uint64_t), cuCtxSynchronize(void);
-int cuMemsetD8_v2(uint64_t, unsigned char, size_t);
+int cuMemsetD8_v2(uint64_t, unsigned char, size_t), cuMemcpy(void *, const void *, size_t);
 
 int cuDeviceGetAttribute(int *value, int attribute) {
     enum { GRID_X = 5, GRID_Y, GRID_Z, SHARED_MEMORY, WARP = 10, INTEGRATED = 18, ECC = 32,
@@ -54,22 +54,12 @@ int cuMemAddressReserve(uintptr_t *out, size_t size) {
     return 0;
 }
 
-int cuMemHostAlloc(void **out, size_t size) { return posix_memalign(out, 4096, size); }
-int cuMemFreeHost(void *pointer) { free(pointer); return 0; }
 int cuMemsetD8Async(uint64_t to, unsigned char value, size_t size) {
     return cuMemsetD8_v2(to, value, size);
 }
 
-/* Pages that are equal already are skipped, so gigabytes of zeros cost no RAM. */
-int cuMemcpy(char *to, const char *from, size_t size) {
-    for (size_t at = 0, step; at < size; at += step) {
-        step = size - at < 4096 ? size - at : 4096;
-        if (memcmp(to + at, from + at, step)) memmove(to + at, from + at, step);
-    }
-    return 0;
-}
 #define COPY(name) int name(char *to, const char *from, size_t n) { return cuMemcpy(to, from, n); }
-COPY(cuMemcpyHtoD_v2) COPY(cuMemcpyHtoDAsync_v2) COPY(cuMemcpyDtoHAsync_v2)
+COPY(cuMemcpyHtoDAsync_v2) COPY(cuMemcpyDtoHAsync_v2)
 COPY(cuMemcpyDtoDAsync_v2) COPY(cuMemcpyAsync)
 
 int cuStreamIsCapturing(void *stream, int *status) { (void)stream; return *status = 0; }

@@ -15,9 +15,9 @@ def frameworks_python():
     return Path(os.environ.get("GPU_GUARD_FRAMEWORKS_PYTHON") or python_with("frameworks"))
 
 
-def environment(library_path):
+def environment(library_path, python=None):
     """Puts the libraries before that path, and hides the stand-in frameworks."""
-    (packages,) = frameworks_python().parents[1].glob("lib/python*/site-packages")
+    (packages,) = (python or frameworks_python()).parents[1].glob("lib/python*/site-packages")
     return {"LD_LIBRARY_PATH": f"{built_for(packages)}:{library_path}", "PYTHONPATH": ""}
 
 
@@ -31,4 +31,5 @@ def kernelspec(python, simulated=True):
 
 
 if __name__ == "__main__":
+    environment("", python_with("oldest-pytorch"))
     print(json.dumps(kernelspec(frameworks_python())))

@@ -17,12 +17,12 @@ HERE = Path(__file__).parent
 DRIVER = [SOURCES / "machine.c", SOURCES / "cuda.c", HERE / "driver.c"]
 RUNTIME = "libcudart.so.13"
 
-#: PyTorch links its libraries. TensorFlow and XLA look theirs up by these names.
+#: PyTorch links all but the driver. TensorFlow and XLA look their libraries up by these names.
 LOOKED_UP = [
     *("libcudart.so.12", "libcublas.so.12", "libcublasLt.so.12", "libcudnn.so.9"),
     *("libcufft.so.11", "libcusolver.so.11", "libcusparse.so.12"),
 ]
-LOOKING_UP = ["tensorflow/libtensorflow_*.so.2", "jax_plugins/*/*.so"]
+LOOKING_UP = ["tensorflow/libtensorflow_*.so.2", "jax_plugins/*/*.so", "torch/lib/libc10_cuda.so"]
 _AFTER_CU = r"(?:[A-Z]|da[A-Z]|blas|dnn|fft|pti|rand|solver|sparse)\w+"
 _IMPORT = re.compile(rf" ((?:__)?cu{_AFTER_CU}|(?:nccl|nvrtc|nvshmem)\w+)[@\n]")
 # With the literal first, a gigabyte is searched in a second.

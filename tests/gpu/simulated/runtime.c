@@ -70,7 +70,12 @@ int cudaGetDeviceProperties(struct properties *out, int ordinal) {
     TRY(cuDeviceGetUuid_v2(out->uuid, ordinal));
     return cuDeviceTotalMem_v2(&out->total, ordinal);
 }
-int cudaGetDeviceProperties_v2(void *out, int of) { return cudaGetDeviceProperties(out, of); }
+
+int cudaGetDeviceProperties_v2(struct properties *out, int ordinal) {
+    TRY(cudaGetDeviceProperties(out, ordinal));
+    memcpy(&out->pci_bus + 4, &out->pci_bus, 3 * sizeof(int)); /* Where CUDA 12 has them. */
+    return 0;
+}
 
 int cudaMemGetInfo(size_t *room, size_t *total) ON_DEVICE(cuMemGetInfo_v2(room, total))
 int cudaMalloc(void **out, size_t size) ON_DEVICE(cuMemAlloc_v2(out, size))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 from _simulated_cuda import count_elements
 
 from . import _C, cuda, nn
-from ._tensor import Tensor, device, dtype, float16, float32, uint8
+from ._storage import Memory, UntypedStorage, device
+from ._tensor import Tensor, dtype, float16, float32, uint8
 from .cuda import OutOfMemoryError
 
 __version__ = "2.13.0+simulated"
@@ -15,6 +18,7 @@ __all__ = [
     "_C",
     "OutOfMemoryError",
     "Tensor",
+    "UntypedStorage",
     "cuda",
     "device",
     "dtype",
@@ -26,6 +30,13 @@ __all__ = [
     "uint8",
     "zeros",
 ]
+
+no_grad = enable_grad = inference_mode = nullcontext
+optim = SimpleNamespace(Optimizer=nn.Module)
+
+
+def frombuffer(buffer: Any, dtype: dtype) -> Tensor:
+    return Tensor(Memory(len(buffer), device("cpu"), buffer), len(buffer) // dtype.itemsize, dtype)
 
 
 def empty(*size: Any, dtype: dtype = float32, device: device | str = "cpu") -> Tensor:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import struct
 from dataclasses import dataclass
+from typing import Any
 
-from . import cuda
+from ._storage import Memory, UntypedStorage, device
 
 
 @dataclass(frozen=True)
@@ -16,84 +18,107 @@ class dtype:
 uint8, float16, float32 = dtype("uint8", 1), dtype("float16", 2), dtype("float32", 4)
 
 
-class device:
-    def __init__(self, name: device | str) -> None:
-        self.type, _, index = str(name).partition(":")
-        self.index = int(index or cuda.current_device()) if self.type == "cuda" else None
-
-    def __repr__(self) -> str:
-        return self.type if self.index is None else f"{self.type}:{self.index}"
-
-
-class UntypedStorage:
-    def __init__(self, size: int, place: device) -> None:
-        self.device = place
-        self.value: float = 0
-        self._size = size
-        self._block = None if place.index is None else cuda.allocate(self, place.index, size)
-
-    def data_ptr(self) -> int:
-        return self._block.address if self._block else id(self)
-
-    def nbytes(self) -> int:
-        return self._size
-
-    def work(self) -> None:
-        if self._block:
-            self._block.work()
+def _always(value: object) -> Any:
+    return property(lambda self: value)
 
 
 class Tensor:
-    __slots__ = ("__dict__", "__weakref__", "_count", "_storage", "dtype", "layout")
+    __slots__ = ("__dict__", "__weakref__", "_count", "_memory", "dtype")
 
-    def __init__(self, storage: UntypedStorage, count: int, kind: dtype) -> None:
-        self._storage = storage
-        self._count = count
-        self.dtype = kind
-        self.layout = "torch.strided"
+    layout = _always("torch.strided")
+    _base = grad = grad_fn = _always(None)
+    is_nested = is_quantized = requires_grad = retains_grad = _always(False)
+    _version = _always(0)
+    is_conj = is_neg = is_inference = _fix_weakref = lambda self: False
+
+    def __init__(self, memory: Memory, count: int, kind: dtype) -> None:
+        self._memory, self._count, self.dtype = memory, count, kind
+        memory.tensors.add(self)
 
     @staticmethod
     def allocate(count: int, kind: dtype, place: device | str) -> Tensor:
-        return Tensor(UntypedStorage(count * kind.itemsize, device(place)), count, kind)
+        return Tensor(Memory(count * kind.itemsize, device(place)), count, kind)
 
     @property
     def device(self) -> device:
-        return self._storage.device
+        return self._memory.device
+
+    @property
+    def data(self) -> Tensor:
+        return self[:]
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        self.set_(other.untyped_storage(), 0, other.size())
+
+    @property
+    def _cdata(self) -> int:
+        return id(self)
+
+    def _use_count(self) -> int:
+        return 1
+
+    def set_(self, storage: UntypedStorage, offset: int, size: tuple[int], *_: object) -> None:
+        self._memory.tensors.discard(self)
+        self._memory, (self._count,) = storage.memory, size
+        self._memory.tensors.add(self)
 
     def untyped_storage(self) -> UntypedStorage:
-        return self._storage
+        return UntypedStorage(self._memory)
+
+    def storage_offset(self) -> int:
+        return 0
+
+    def size(self) -> tuple[int]:
+        return (self._count,)
+
+    def stride(self) -> tuple[int]:
+        return (1,)
 
     def numel(self) -> int:
         return self._count
 
+    def requires_grad_(self) -> Tensor:
+        return self
+
     def __getitem__(self, part: slice) -> Tensor:
-        return Tensor(self._storage, len(range(self._count)[part]), self.dtype)
+        return Tensor(self._memory, len(range(self._count)[part]), self.dtype)
 
     def view(self, *shape: int) -> Tensor:
         return self[:]
 
     def fill_(self, value: float) -> Tensor:
-        self._storage.work()
-        self._storage.value = value
+        self._memory.write(struct.pack("f", value))
         return self
 
     def to(self, place: str) -> Tensor:
-        return Tensor.allocate(self._count, self.dtype, place).fill_(self._storage.value)
+        return self._copy_to(place)
 
     def clone(self) -> Tensor:
-        return self.to(str(self.device))
+        return self._copy_to(str(self.device))
 
     def cuda(self) -> Tensor:
-        return self.to("cuda")
+        return self._copy_to("cuda")
+
+    def cpu(self) -> Tensor:
+        return self._copy_to("cpu")
+
+    def numpy(self) -> Any:
+        raise TypeError("The demo's stand-in for PyTorch has no NumPy arrays.")
 
     def sum(self) -> Tensor:
         return Tensor.allocate(1, float32, "cpu").fill_(self.item() * self._count)
 
     def item(self) -> float:
-        self._storage.work()
-        return self._storage.value
+        (value,) = struct.unpack_from("f", self._memory.read())
+        return int(value) if value.is_integer() else float(value)
 
     def __repr__(self) -> str:
         value = self.item()
         values = str(value) if self._count == 1 else f"[{value}, ..., {value}]"
         return f"tensor({values}, device='{self.device}')"
+
+    def _copy_to(self, place: str) -> Tensor:
+        copy = Tensor.allocate(self._count, self.dtype, place)
+        copy._memory.write(self._memory.read()[: copy._memory.size])
+        return copy

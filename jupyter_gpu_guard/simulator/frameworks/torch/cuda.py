@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Iterator
 
 import _simulated_cuda as driver
@@ -14,6 +14,11 @@ __all__ = ["device_count"]
 _allocator = driver.CachingAllocator()
 _thread = threading.local()
 _initialized = False
+stream = default_stream = nullcontext
+
+
+class CUDAGraph:
+    pass
 
 
 class AcceleratorError(RuntimeError):
@@ -80,6 +85,14 @@ def empty_cache() -> None:
         # Like the real one, this can create a context on the current device.
         driver.use(current_device())
         _allocator.empty()
+
+
+def get_allocator_backend() -> str:
+    return "native"
+
+
+def memory_snapshot() -> list[dict[str, object]]:
+    return [{"address": 0, "stream": 0, "segment_pool_id": (0, 0)}]
 
 
 def memory_allocated(device: int = 0) -> int:

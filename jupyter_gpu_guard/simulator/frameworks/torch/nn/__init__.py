@@ -3,3 +3,7 @@
 from . import functional
 
 __all__ = ["functional"]
+
+
+class Module:
+    pass
