@@ -7,7 +7,7 @@ import click
 
 import jupyter_gpu_guard
 
-from . import drivers, hub, leaks, look, overhead, promptness, refresh, turns
+from . import drivers, hub, leaks, look, overhead, parking, promptness, refresh, turns
 
 MEASURES = {
     "refresh": refresh.measure,
@@ -19,6 +19,7 @@ MEASURES = {
     "look": look.measure,
     "leaks": leaks.measure,
     "promptness": promptness.measure,
+    "parking": parking.measure,
     "turns": turns.measure,
     "hub": hub.measure,
 }

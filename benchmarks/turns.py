@@ -64,7 +64,7 @@ def _planning() -> Row:
                 idle_since=now - timedelta(minutes=number * 7 % 100),
                 pids=(number,),
                 usage=(Usage(uuids[number % GPU_COUNT], (300 + number % 600) * MIB),),
-                kernel=KernelTraits(may_park=True),
+                kernel=KernelTraits(may_park=True, park_methods=("driver",)),
                 reach=("agent",),
             )
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .model import Action, Holder, KernelTraits
+from .model import Action, Holder, KernelTraits, ParkMethodName
 
 #: A reason for scripts, and a sentence for people.
 Refusal = tuple[str, str]
@@ -13,6 +13,7 @@ Refusal = tuple[str, str]
 CAN_BE_CUT_OFF = ("release", "drop")
 CUT_IN = ("restart", "shutdown")
 IN_PROGRESS: Refusal = ("in_progress", "Another action on this holder is under way.")
+FORBIDDEN = "Parking is turned off."
 
 _ORDER: tuple[Action, ...]
 _ORDER = ("resume", "release", "drop", "restart", "shutdown", "end", "park", "ask")
@@ -25,7 +26,9 @@ def with_actions(holder: Holder, *, current: bool = True) -> Holder:
     return replace(holder, actions=tuple(allowed))
 
 
-def refusal(holder: Holder, action: Action, *, current: bool = True) -> Refusal | None:
+def refusal(
+    holder: Holder, action: Action, *, current: bool = True, method: ParkMethodName | None = None
+) -> Refusal | None:
     kernel = holder.kernel
     if not current and not (kernel and kernel.remote):
         return "stale", "The driver is not answering, so nothing can be verified."
@@ -38,7 +41,7 @@ def refusal(holder: Holder, action: Action, *, current: bool = True) -> Refusal 
         return "not_yours", "This memory belongs to another user."
     if action == "resume" and holder.state not in ("parked", "lost"):
         return _cannot(holder, action, "It is not parked.")
-    return _of_kernel(holder, kernel, action) if kernel else _of_process(holder, action)
+    return _of_kernel(holder, kernel, action, method) if kernel else _of_process(holder, action)
 
 
 def is_spared(holder: Holder) -> bool:
@@ -52,28 +55,42 @@ def is_working(holder: Holder) -> bool:
     return holder.state != "idle" or (holder.kernel is not None and holder.kernel.cell_waits)
 
 
-def _of_kernel(holder: Holder, kernel: KernelTraits, action: Action) -> Refusal | None:
+def _of_kernel(
+    holder: Holder, kernel: KernelTraits, action: Action, method: ParkMethodName | None
+) -> Refusal | None:
     if action in ("restart", "shutdown"):
         return None
     if action == "end":
         return None if holder.jobs else _cannot(holder, action, "Restart it or shut it down.")
     if holder.state == "lost":
         return "failed", holder.note or f"The GPU state of {holder.label} is lost."
+    if holder.state == "parked":
+        is_possible = action == "resume" or (action == "drop" and kernel.parked_by == "tensors")
+        if not is_possible:
+            return "parked", f"{holder.label} is parked."
+    unavailable = _why_not_by(kernel, method) if action == "park" else None
+    if unavailable and unavailable[0] == "unsafe":
+        return unavailable
+    if kernel.running_cell and kernel.parked_by != "driver":
+        return "busy", f"{holder.label} is running a cell."
     if action == "resume":
         return ("no_room", kernel.resume_refusal) if kernel.resume_refusal else None
-    if holder.state == "parked":
-        return "parked", f"{holder.label} is parked."
-    if action == "park" and kernel.park_refusal:
-        return "unsafe", kernel.park_refusal
-    if kernel.running_cell:
-        return "busy", f"{holder.label} is running a cell."
     if "agent" not in holder.reach:
         return _cannot(holder, action, holder.note or "It has not finished starting.")
     if action == "park" and is_working(holder):
         return "busy", f"{holder.label} is working."
-    if action == "park" and not kernel.may_park:
-        return "not_allowed", "Parking is turned off."
-    return None
+    return unavailable
+
+
+def _why_not_by(kernel: KernelTraits, method: ParkMethodName | None) -> Refusal | None:
+    if method in kernel.park_methods if method else kernel.park_methods:
+        return None
+    of_tensors = None if kernel.tensors_refusal == FORBIDDEN else kernel.tensors_refusal
+    if method == "tensors":
+        return ("unsafe", of_tensors) if of_tensors else ("not_allowed", FORBIDDEN)
+    reasons = [kernel.park_refusal or FORBIDDEN, None if method else of_tensors]
+    message = " ".join(dict.fromkeys(filter(None, reasons)))
+    return "unsafe" if kernel.park_refusal else "not_allowed", message
 
 
 def _of_process(holder: Holder, action: Action) -> Refusal | None:

@@ -15,6 +15,7 @@ Kind = Literal["kernel", "terminal", "leftover", "process", "desktop", "other_us
 Activity = Literal["busy", "idle", "parked", "lost", "unknown"]
 Basis = Literal["driver", "lower_bound", "unknown"]
 Action = Literal["release", "drop", "park", "resume", "restart", "shutdown", "end", "ask"]
+ParkMethodName = Literal["tensors", "driver"]
 PartKind = Literal[
     "variables", "graphs", "history", "cache", "kept_cache", "other", "children", "context"
 ]
@@ -34,6 +35,7 @@ class Remedy:
     needed_bytes: int | None = None
     command: str | None = None
     pids: tuple[int, ...] = ()
+    method: ParkMethodName | None = None
     #: What has to be done too, and first, for it to be enough.
     also: tuple[Remedy, ...] = ()
 
@@ -119,6 +121,8 @@ class GpuMemory:
     cache_bytes: int | None
     live_bytes: int
     releasable_bytes: int | None
+    #: About what parking by tensors would free.
+    movable_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -131,12 +135,16 @@ class FrameworkMemory:
     releasable_bytes: int | None = None
     preallocated: bool = False
     managed: bool = False
+    movable_bytes: int = 0
     by_gpu: tuple[GpuMemory, ...] = ()
 
     def releasable_on(self, gpu: str) -> int | None:
         if not self.by_gpu:
             return self.releasable_bytes
         return next((one.releasable_bytes for one in self.by_gpu if one.gpu == gpu), 0)
+
+    def movable_on(self, gpu: str) -> int:
+        return sum(one.movable_bytes for one in self.by_gpu if one.gpu == gpu)
 
     def cache_on(self, gpu: str) -> int:
         return sum(one.cache_bytes or 0 for one in self.by_gpu if one.gpu == gpu)
@@ -199,8 +207,15 @@ class KernelTraits:
     pinned: bool = False
     remote: bool = False
     resume_needs: tuple[Usage, ...] = ()
+    #: These two are about the driver's parking.
     park_refusal: str | None = None
     may_park: bool = False
+    tensors_refusal: str | None = None
+    #: Those that would work, gentlest first.
+    park_methods: tuple[ParkMethodName, ...] = ()
+    parked_by: ParkMethodName | None = None
+    #: What is still on the GPU while it is parked.
+    stays: str | None = None
     resume_refusal: str | None = None
     #: It listens on a port of its own, as an app or an API does.
     serving: bool = False

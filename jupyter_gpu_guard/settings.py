@@ -58,8 +58,9 @@ class GpuGuardSettings(Configurable):
     allow_park = Bool(
         None,
         allow_none=True,
-        help="""Allow parking, which is experimental. `None` leaves it off until the user turns
-        it on. `False` forbids it.""",
+        help="""Allow the driver's parking, which is experimental, and any parking by the idle
+        policy or an admin. `None` leaves those off until the user turns them on. `False` forbids
+        all parking, also by moving tensors.""",
     ).tag(config=True)
 
     action_timeout = Float(

@@ -113,13 +113,16 @@ def of_drop(
     sharers = [name for name in wider["names"] if name not in names] if wider else []
     sharers += ["the history"] * bool(wider and wider["history"] and not history)
     freed = preview["freed_bytes"]
+    effect = f"That frees about {format_bytes(freed)}." if freed else "That frees nothing."
+    if holder.state == "parked" and freed:
+        freed, effect = 0, f"It will need about {format_bytes(freed)} less to resume."
     consequences = [
         names and f"The variable{plural} {listed} will be deleted from {holder.label}.",
         history and _HISTORY,
         sharers and f"The same memory is also in {', '.join(sharers)}, and stays taken meanwhile.",
         preview["kept_by"] and f"It is also kept by {preview['kept_by']}.",
         preview["keeps_memory"] and holder.note,
-        f"That frees about {format_bytes(freed)}." if freed else "That frees nothing.",
+        effect,
     ]
     return _cost(
         f"Drop {', '.join(names)}?" if names else f"Drop the history of {holder.label}?",

@@ -8,6 +8,7 @@ from dataclasses import replace
 from ..kernels.registry import KernelRegistry
 from ..model import Action, Cost, Outcome, RefusedError, Variable
 from ..monitor.parts import variables_of
+from ..units import format_bytes
 from . import cost, outside
 from .measure import measure
 from .request import Order
@@ -60,12 +61,18 @@ class KernelActions:
 
     async def drop(self, order: Order) -> Outcome:
         names, history = list(order.request.names), order.request.history
-        reply = await self._registry.launch_of(order.holder.id).agent.work(
+        launch = self._registry.launch_of(order.holder.id)
+        reply = await launch.agent.work(
             "drop", names=names, history=history, gpu_is_quiet=order.holder.state == "idle"
         )
         done = f"Dropped {', '.join(names + ['the history'] * history)} in {order.holder.label}."
         if holders := [*reply["still_held_by"], *filter(None, [reply["kept_by"]])]:
             done += f" Some of that memory is still held by {', '.join(holders)}."
+        if launch.park.is_away:
+            await launch.agent.refresh_status()
+            await order.read()
+            needed = format_bytes(sum(launch.resume_needs.values()))
+            return Outcome(0, f"{done} It now needs {needed} to resume.")
         outcome = await measure(order, done)
         if reply["frozen"] and not (holders or outcome.freed_bytes):
             return replace(outcome, message=f"{outcome.message} {_FROZEN}")

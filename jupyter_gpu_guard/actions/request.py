@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from ..allowed import is_spared, is_working, refusal
+from ..allowed import FORBIDDEN, is_spared, is_working, refusal
 from ..attribution.survey import Snapshot
-from ..model import Action, Cost, GoneError, Holder, Outcome, RefusedError, State
+from ..model import Action, Cost, GoneError, Holder, Outcome, ParkMethodName, RefusedError, State
 
 _LOSES_WORK = ("restart", "shutdown", "end")
 _DOING = {"unknown": "may be working", "idle": "has a cell that waits"}
@@ -27,6 +27,7 @@ class ActionRequest:
     caches_only: bool = False
     #: Release on these GPUs, as far as the frameworks can tell them apart.
     gpus: tuple[str, ...] = ()
+    method: ParkMethodName | None = None
     #: End these processes, and no others.
     pids: tuple[int, ...] = ()
     #: Go ahead only if this is still the confirmation of the action's cost.
@@ -56,8 +57,11 @@ def check(state: State, holder_id: str, action: Action, request: ActionRequest) 
     holder = state.holder(holder_id)
     if holder is None:
         raise GoneError("No such holder has GPU memory now.")
-    if refused := refusal(holder, action, current=state.status == "ok"):
+    if refused := refusal(holder, action, current=state.status == "ok", method=request.method):
         raise RefusedError(*refused)
+    is_imposed = request.why in ("idle_policy", "hub_request")
+    if action == "park" and is_imposed and not (holder.kernel and holder.kernel.may_park):
+        raise RefusedError("not_allowed", FORBIDDEN)
     if request.idle_since and (holder.state, holder.idle_since) != ("idle", request.idle_since):
         raise RefusedError("busy", f"{holder.label} has been used meanwhile.")
     if request.idle_since and is_spared(holder):

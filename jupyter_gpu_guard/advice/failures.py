@@ -25,6 +25,7 @@ from ..model import Finding, RefusedError, State
 from ..monitor.monitor import Monitor
 from ..monitor.parts import parts_of, variables_of
 from ..settings import GpuGuardSettings
+from ..units import MIB
 from ..visible_devices import VISIBLE
 from .explanations import Cell, Explanation, Explanations
 
@@ -33,6 +34,7 @@ _SAME_FAILURE_SECONDS = 3
 _RELAY_FLUSH_SECONDS = 0.5
 _CELL_END_SECONDS = 1
 _LOOK_SECONDS = 6
+_LOOK_FROM_BYTES = 16 * MIB
 
 
 @dataclass
@@ -143,8 +145,14 @@ class Failures:
         with suppress(RefusedError, TimeoutError):
             # An error is published just before its cell ends, and until then the agent refuses.
             await asyncio.wait_for(evidence.cell_over.wait(), _CELL_END_SECONDS)
-            report = await launch.agent.work("inspect", within=_LOOK_SECONDS)
             await launch.agent.refresh_status()
+            devices = launch.devices(facts.state.gpus)
+            # A look takes seconds, and one that was crowded out has nothing for it to find.
+            if facts.holder and sum(d["live_bytes"] for d in devices.values()) < _LOOK_FROM_BYTES:
+                return replace(
+                    facts, parts=parts_of(facts.holder, devices, "It is too little to look for.")
+                )
+            report = await launch.agent.work("inspect", within=_LOOK_SECONDS)
             devices = launch.devices(facts.state.gpus, report)
             return replace(
                 facts,

@@ -79,5 +79,5 @@ class Agent:
             return {"status": "ok", **self._operations.perform(request)}
         except RefusedError as refusal:
             return {"status": "refused", "reason": refusal.reason, "message": str(refusal)}
-        except Exception as error:
+        except BaseException as error:
             return {"status": "error", "message": f"{type(error).__name__}: {error}"}

@@ -9,6 +9,8 @@ from typing import Callable
 
 from .threads import MainThread
 
+_ENDED = "The cell did not run: its wait for room on the GPU was ended."
+
 
 class Gate:
     """Its events are ``gate_waiting``, and then ``gate_passed`` or ``gate_left``."""
@@ -18,6 +20,11 @@ class Gate:
     ) -> None:
         #: The kernel is parked, or about to be.
         self.closed = False
+        #: By the driver, so that a CUDA call would block.
+        self.bars_cuda = False
+        self.closings = 0
+        #: What to tell a cell that is turned back.
+        self.why_not = _ENDED
         #: The next cell is to wait for room.
         self.holding = False
         # A set, not a count: leaving is then right wherever an interrupt struck.
@@ -28,44 +35,55 @@ class Gate:
         self._changed = threading.Condition()
         self._abandoned = False
         self._turned_back = 0
+        #: The threads whose present cell may run while the tensors stay parked.
+        self._excused: set[int] = set()
         self._jobs: deque[Callable[[], None]] = deque()
 
     @property
     def waiting(self) -> bool:
         return bool(self._waiting)
 
-    def admits(self, *, is_cell: bool, cell_id: object = None) -> bool:
+    def admits(self, *, is_cell: bool, cell_id: object = None, without_gpu: bool = False) -> bool:
         """Wait until the user's code may run. An interrupt ends the wait, and the hold."""
         thread, turned_back, admitted = threading.get_ident(), self._turned_back, False
+
+        def may_run() -> bool:
+            if self.closed:
+                return is_cell and not self.bars_cuda and (without_gpu or thread in self._excused)
+            return not (self.holding and is_cell)
+
         try:
             while True:
                 with self.main.working, self._changed:
                     if self._abandoned or turned_back != self._turned_back:
                         return False
-                    if not (self.closed or (self.holding and is_cell)):
+                    if may_run():
                         self._leave(thread, "gate_passed")
                         admitted = True
                         return True
                     if thread not in self._waiting:
                         self._waiting.add(thread)
                         self._tell("gate_waiting", cell_id=cell_id)
-                self._wait(lambda: turned_back != self._turned_back, is_cell)
+                self._wait(lambda: turned_back != self._turned_back or may_run())
         except KeyboardInterrupt:
             self.holding &= not is_cell
+            self.why_not = _ENDED
             return False
         finally:
+            self._excused.discard(thread)
             if not admitted:
                 self._leave(thread, "gate_left")
 
-    def close(self) -> None:
-        self.closed = True
+    def close(self, *, bars_cuda: bool) -> None:
+        self.closed, self.bars_cuda = True, bars_cuda
+        self.closings += 1
 
     def hold(self) -> None:
         self.holding = True
 
     def open(self) -> None:
         with self._changed:
-            self.closed = False
+            self.closed = self.bars_cuda = False
             self._changed.notify_all()
 
     def let_through(self) -> bool:
@@ -76,10 +94,18 @@ class Gate:
             self._changed.notify_all()
             return passes
 
-    def turn_back(self) -> None:
+    def let_through_parked(self) -> bool:
+        """Let the cells that wait now run, while the tensors stay in host RAM."""
+        with self._changed:
+            passes = self.waiting and self.closed and not self.bars_cuda
+            self._excused.update(self._waiting if passes else ())
+            self._changed.notify_all()
+            return passes
+
+    def turn_back(self, why: str = _ENDED) -> None:
         """End the hold, and let nothing that waits run."""
         with self._changed:
-            self.holding = False
+            self.holding, self.why_not = False, why
             self._turned_back += 1
             self._changed.notify_all()
 
@@ -94,13 +120,11 @@ class Gate:
             if not self._waiting:
                 self._tell(event)
 
-    def _wait(self, is_turned_back: Callable[[], bool], is_cell: bool) -> None:
+    def _wait(self, is_over: Callable[[], bool]) -> None:
         """The main thread does the agent's work meanwhile, as it would between cells."""
         jobs = self._jobs if threading.current_thread() is threading.main_thread() else deque()
         with self._changed:
-            self._changed.wait_for(
-                lambda: jobs or is_turned_back() or not (self.closed or (self.holding and is_cell))
-            )
+            self._changed.wait_for(lambda: jobs or is_over())
         while jobs:
             _without_interrupt(jobs.popleft())
 

@@ -22,10 +22,11 @@ MODULES = {
 
 
 def imported_frameworks() -> list[str]:
-    return [framework for framework, name in MODULES.items() if _is_real(sys.modules.get(name))]
+    return [framework for framework, name in MODULES.items() if is_imported(name)]
 
 
-def _is_real(module: object) -> bool:
+def is_imported(name: str) -> bool:
+    module = sys.modules.get(name)
     # Touching the placeholder that importlib's LazyLoader leaves would import the framework.
     return module is not None and type(module).__name__ != "_LazyModule"
 

@@ -8,6 +8,8 @@ import sys
 import uuid
 from contextlib import suppress
 
+NAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
 _loaded: ctypes.CDLL | None = None
 
 
@@ -19,10 +21,10 @@ def _library() -> ctypes.CDLL | None:
 
 def _find_library() -> ctypes.CDLL | None:
     if sys.platform == "win32":
-        loaded = ctypes.WinDLL("kernel32").GetModuleHandleW("nvcuda.dll")
-        return ctypes.WinDLL("nvcuda.dll") if loaded else None
+        loaded = ctypes.WinDLL("kernel32").GetModuleHandleW(NAME)
+        return ctypes.WinDLL(NAME) if loaded else None
     with suppress(OSError):
-        return ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        return ctypes.CDLL(NAME, mode=os.RTLD_NOLOAD)
     return None
 
 

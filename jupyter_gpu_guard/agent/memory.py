@@ -16,17 +16,25 @@ def summary() -> Content:
     devices = libcuda.active_devices()
     pools: list[Pool] = []
     keeps_memory = []
+    movable: dict[int, Pool] = {}
     for framework in loaded_frameworks() if devices else ():
         # A version that the agent cannot read must not hide the other frameworks' figures.
         with suppress(Exception):
             own = [pool for pool in framework.pools(list(devices)) if pool.reserved_bytes]
             pools += own
+            if framework.name == "pytorch":
+                movable = {pool.ordinal: pool for pool in own}
             if own and framework.keeps_memory:
                 keeps_memory.append(framework.name)
     return {
         "cuda_loaded": _devices_are_fixed(),
         "devices": [
-            {"ordinal": ordinal, "uuid": uuid, **_sum([p for p in pools if p.ordinal == ordinal])}
+            {
+                "ordinal": ordinal,
+                "uuid": uuid,
+                "movable_bytes": movable[ordinal].reserved_bytes if ordinal in movable else 0,
+                **_sum([pool for pool in pools if pool.ordinal == ordinal]),
+            }
             for ordinal, uuid in devices.items()
         ],
         "preallocated": any(pool.preallocated for pool in pools),

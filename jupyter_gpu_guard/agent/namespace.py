@@ -5,14 +5,14 @@ from __future__ import annotations
 import gc
 import sys
 import time
-from contextlib import contextmanager
 from functools import partial
-from typing import Any, Callable, Iterator, Sequence, TypeVar
+from typing import Any, Callable, Sequence, TypeVar
 
 from . import history
 from .look.look import Look, user_variables
 from .look.tally import Tally
 from .protocol import Content, RefusedError
+from .threads import undisturbed
 
 Result = TypeVar("Result")
 
@@ -77,34 +77,18 @@ class Namespace:
         self._note_frozen()
 
     def _note_frozen(self) -> None:
-        self.frozen = gc.get_freeze_count() > _FROZEN_AT_START
+        self.frozen = is_frozen()
+
+
+def is_frozen() -> bool:
+    return gc.get_freeze_count() > _FROZEN_AT_START
 
 
 def _take_slice(look: Look) -> bool:
     """Whether the look is finished."""
-    with _undisturbed():
+    with undisturbed(_UNINTERRUPTED_SECONDS):  # Or a thread could miss an object's memory.
         deadline = time.monotonic() + _SLICE_SECONDS
         try:
             return all(time.monotonic() < deadline for _ in look.steps)
         finally:
             look.let_go()
-
-
-@contextmanager
-def _undisturbed() -> Iterator[None]:
-    """No other thread runs while we hold an object, so that none can miss its memory."""
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(max(interval, _UNINTERRUPTED_SECONDS))
-    raised = sys.getswitchinterval()
-    # A thread that already waits for the interpreter would still cut in after the old interval.
-    time.sleep(1e-6)
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collects:
-            gc.enable()
-        if sys.getswitchinterval() == raised:
-            # Python truncates to microseconds, so the figure that it gave could come back smaller.
-            sys.setswitchinterval(interval + 5e-7)

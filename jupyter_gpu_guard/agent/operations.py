@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
+import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
@@ -14,6 +14,7 @@ from . import libcuda, memory
 from .frameworks import prepare_adapter
 from .gate import Gate
 from .imports import imported_frameworks
+from .park import Park
 from .protocol import Content, RefusedError
 from .threads import CudaCalls, MainThread
 
@@ -27,8 +28,8 @@ Result = TypeVar("Result")
 _OPERATIONS = (
     *("status", "environment", "set_environment", "capture_stderr"),
     *("inspect", "pinned_by_error", "preview_drop", "release", "drop"),
-    *("park_hazards", "close_gate", "open_gate", "gate"),
-    *("hold_cell", "let_through", "turn_back"),
+    *("park_hazards", "close_gate", "park_tensors", "resume_tensors", "open_gate", "gate"),
+    *("hold_cell", "let_through", "turn_back", "run_parked"),
 )
 # Only these leave the kernel: the rest of an environment holds secrets.
 _SHARED_PREFIXES = ("CUDA", "CUDNN", "JAX_", "NVIDIA_", "PYTORCH_", "TF_", "XLA_")
@@ -43,13 +44,14 @@ class Operations:
         self._main = main
         self._gate = gate
         self._cuda = CudaCalls()
-        self._memory_when_closed: Content = {}
+        self._park = Park(host, gate, self._cuda)
         self._capture: Any = None  # Its class does not exist on Windows.
         self._namespace: Namespace | None = None
         for framework in imported_frameworks():
             prepare_adapter(framework)
 
     def perform(self, request: Content) -> Content:
+        self._park.heard_at = time.monotonic()
         arguments = dict(request)
         name = str(arguments.pop("op", None))
         if name not in _OPERATIONS:
@@ -67,7 +69,7 @@ class Operations:
                 self._capture.start()
 
     def status(self) -> Content:
-        figures = self._memory_when_closed if self._gate.closed else self._cuda.call(memory.summary)
+        figures = self._park.figures()
         return {
             "pid": os.getpid(),
             "running": self._main.requests > 0,
@@ -116,6 +118,7 @@ class Operations:
         delete = namespace.unless_used(partial(namespace.drop, names, history))
         holders = self._look(gpu_is_quiet).others_holding(names, history)
         self._free(delete)
+        self._park.forget_refusal()
         return {**holders, "frozen": namespace.frozen}
 
     def set_environment(self, variables: dict[str, str | None]) -> Content:
@@ -148,21 +151,25 @@ class Operations:
         self._users_names()
         return {"hazards": self._cuda.call(memory.park_hazards)}
 
-    def close_gate(self) -> Content:
-        if not self._gate.closed:
-            self._memory_when_closed = self._cuda.call(memory.summary)
+    def close_gate(self, method: str = "driver") -> Content:
+        self._park.close_gate(method)
+        return {}
 
-            def close() -> None:
-                # Garbage collected while parked could free GPU memory, and block doing so.
-                gc.collect()
-                self._host.fit_gate(self._gate.close)
+    def park_tensors(self) -> Content:
+        return self._park.park_tensors()
 
-            self._between_cells(close)
+    def resume_tensors(self) -> Content:
+        self._park.resume_tensors()
         return {}
 
     def open_gate(self) -> Content:
-        self._gate.open()
-        self._host.remove_gate()
+        """Tensors that are parked come back first. If they cannot, it stays closed."""
+        self._park.open_gate()
+        return {}
+
+    def run_parked(self) -> Content:
+        if not self._gate.let_through_parked():
+            raise RefusedError("unsupported", "No cell waits in a kernel whose tensors are parked.")
         return {}
 
     def hold_cell(self) -> Content:
@@ -180,7 +187,7 @@ class Operations:
     def gate(self) -> Content:
         gate = self._gate
         # A task or a callback that calls CUDA in a parked kernel never reaches the gate.
-        waiting = gate.waiting or (gate.closed and self._main.is_stuck())
+        waiting = gate.waiting or (gate.bars_cuda and self._main.is_stuck())
         return {"closed": gate.closed, "holding": gate.holding, "waiting": waiting}
 
     def capture_stderr(self, path: str) -> Content:
@@ -202,7 +209,7 @@ class Operations:
         return self._main.call(unless_parked)
 
     def _refuse_if_parked(self) -> None:
-        if self._gate.closed:
+        if self._gate.bars_cuda:
             raise RefusedError("parked", "The kernel is parked. Resume it first.")
 
     def _users_names(self) -> Namespace:

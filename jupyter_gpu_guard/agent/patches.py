@@ -27,6 +27,16 @@ class Patches:
     def set_method(self, instance: object, name: str, method: Callable[..., Any]) -> None:
         self.set_item(vars(instance), name, method)
 
+    def set_class_attribute(self, kind: type, name: str, value: object) -> None:
+        earlier = vars(kind).get(name, _ABSENT)
+
+        def restore() -> None:
+            if vars(kind).get(name) is value:
+                delattr(kind, name) if earlier is _ABSENT else setattr(kind, name, earlier)
+
+        self._undo.callback(restore)
+        setattr(kind, name, value)
+
     def prepend(self, items: list[Any], item: object) -> None:
         items.insert(0, item)
         self._undo.callback(items.remove, item)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from typing import Any, Dict
 
-VERSION = 3
+VERSION = 4
 
 REQUEST = "gpu_guard_request"
 REPLY = "gpu_guard_reply"

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import _thread
 import gc
+import sys
 import threading
 import time
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import partial
-from typing import Callable, Sized, TypeVar
+from typing import Callable, Iterator, Sized, TypeVar
 
 from .protocol import RefusedError
 
@@ -35,7 +37,7 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
 def _fulfil(future: Future[Result], work: Callable[[], Result]) -> None:
     try:
         future.set_result(work())
-    except Exception as error:
+    except BaseException as error:  # Or whoever waits for it would do so for ever.
         future.set_exception(error)
 
 
@@ -102,6 +104,26 @@ def _collect_if_due_soon() -> None:
     threshold = gc.get_threshold()[0]
     if gc.isenabled() and 0 < threshold < 2 * gc.get_count()[0]:
         gc.collect(0)
+
+
+@contextmanager
+def undisturbed(seconds: float = 600) -> Iterator[None]:
+    """For that long, no other thread runs Python unless this one gives up the GIL."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(max(interval, seconds))
+    raised = sys.getswitchinterval()
+    # A thread that already waits for the interpreter would still cut in after the old interval.
+    time.sleep(1e-6)
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+        if sys.getswitchinterval() == raised:
+            # Python truncates to microseconds, so the figure that it gave could come back smaller.
+            sys.setswitchinterval(interval + 5e-7)
 
 
 class CudaCalls:

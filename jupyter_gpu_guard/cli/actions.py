@@ -78,18 +78,30 @@ def drop(name: str, variables: tuple[str, ...], history: bool, yes: bool) -> Non
 
 @click.command()
 @_name
-def park(name: str) -> None:
-    """Move a kernel's GPU memory to host RAM (experimental).
+@click.option(
+    "--method",
+    type=click.Choice(["tensors", "driver"]),
+    help="The default is the driver's where that is turned on and works, and otherwise tensors.",
+)
+def park(name: str, method: str | None) -> None:
+    """Move a kernel's GPU memory to host RAM.
 
-    Everything stays, and running a cell brings it back. Turn parking on first, in JupyterLab's
-    panel or with --GpuGuard.allow_park=True.
+    Everything stays, and running a cell brings it back. Moving PyTorch's tensors needs no
+    setting. The driver's parking works for any framework, but is experimental: turn it on first,
+    in JupyterLab's panel or with --GpuGuard.allow_park=True.
 
     \b
-    Example:
+    Examples:
       jupyter gpu-guard park finetune.ipynb
+      jupyter gpu-guard park --method tensors finetune.ipynb
     """
     with open_machine() as machine:
-        _act(machine, find_holder(machine.look(), name), "park")
+        _act(
+            machine,
+            find_holder(machine.look(), name),
+            "park",
+            **({"method": method} if method else {}),
+        )
 
 
 @click.command()

@@ -89,7 +89,8 @@ def _with_command(remedy: Remedy, facts: Facts) -> Remedy:
     """What the page offers as a button, a terminal needs as a command."""
     gpus = facts.state.gpus
     if remedy.kind in ("release", "park", "restart", "end"):
-        return replace(remedy, command=f"jupyter gpu-guard {remedy.kind} {remedy.holder}")
+        method = f" --method {remedy.method}" if remedy.method else ""
+        return replace(remedy, command=f"jupyter gpu-guard {remedy.kind}{method} {remedy.holder}")
     if remedy.kind == "wait" and remedy.needed_bytes:
         need = f"{math.ceil(remedy.needed_bytes / MIB)}MiB"
         return replace(remedy, command=f"jupyter gpu-guard run --need {need} --wait -- COMMAND")

@@ -12,6 +12,7 @@ from functools import partial
 
 import click
 
+from ..allowed import refusal
 from ..attribution.survey import Snapshot
 from ..concurrency import detached
 from ..model import Action, GoneError, Gpu, RefusedError, State
@@ -105,9 +106,14 @@ class Search:
 
     def _give_way(self, planned: Plan) -> None:
         """One step, after which it plans again."""
-        holder, action = planned.steps[0].holder, planned.steps[0].action
+        step = planned.steps[0]
+        holder, action = step.holder, step.action
+        # The driver's is the default, and a server of the first release knows no other.
+        method = {"method": "tensors"} if step.method == "tensors" else {}
         try:
-            acting = detached(partial(self._machine.act, holder, action, caches_only=True))
+            acting = detached(
+                partial(self._machine.act, holder, action, caches_only=True, **method)
+            )
             # A park can take minutes, and who is silent in the line is passed over.
             while not futures.wait([acting], _REPEAT_SECONDS).done:
                 self._line.turn(_NO_READING, [self._need])
@@ -122,8 +128,9 @@ class Search:
             say(f"GPU {gpu.index} has {_free(gpu)}{exclusive}.", stderr=True)
             for holder in state.rivals_on(gpu, None)[:_HOLDERS_NAMED]:
                 say(f"  {describe_holder(holder, gpu, datetime.now(UTC))}.", stderr=True)
-                if "park" in self._actions and holder.kernel and holder.kernel.park_refusal:
-                    say(f"    {holder.kernel.park_refusal}", stderr=True)
+                is_candidate = "park" in self._actions and holder.kernel and holder.state == "idle"
+                if is_candidate and (refused := refusal(holder, "park")):
+                    say(f"    {refused[1]}", stderr=True)
         for need in planned.reserved:
             say(
                 f"{format_bytes(sum(need.sizes.values()))} is reserved for {need.label}.",

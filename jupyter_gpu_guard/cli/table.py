@@ -93,6 +93,10 @@ def _facts(holder: Holder, now: datetime) -> Iterator[str]:
         yield "no tab open"
     if "release" in holder.actions and holder.memory and holder.memory.releasable_bytes:
         yield f"release frees about {format_bytes(holder.memory.releasable_bytes)}"
+    methods = holder.kernel.park_methods if holder.kernel and "park" in holder.actions else ()
+    memory = holder.memory if "tensors" in methods else None
+    if memory and memory.movable_bytes >= (memory.releasable_bytes or 0) + NOTICEABLE_BYTES:
+        yield f"park frees about {format_bytes(memory.movable_bytes)}"
     for job in holder.jobs[:3]:
         yield f"{job.name} (PID {job.pid})"
     if holder.origin:

@@ -18,7 +18,7 @@ _FROZEN = "gc.freeze() is in force, so dropping these may free nothing until gc.
 
 
 async def holder_details(monitor: Monitor, holder: Holder, launch: Launch | None) -> HolderDetails:
-    if launch is None or launch.park.is_away:
+    if launch is None or launch.park.bars_cuda:
         note = "The kernel is parked." if launch else None
         return HolderDetails(_processes(await monitor.recent(), holder), variables_note=note)
     try:
@@ -35,7 +35,12 @@ async def holder_details(monitor: Monitor, holder: Holder, launch: Launch | None
         variables_of(report),
         _CUT_SHORT if report["truncated"] else _FROZEN if report["frozen"] else None,
         report["history_bytes"],
-        parts_of(holder, launch.devices(snapshot.state.gpus, report), report),
+        # The variables of a parked kernel are no part of what it has on the GPU.
+        parts_of(
+            holder,
+            launch.devices(snapshot.state.gpus, report),
+            holder.kernel.stays if holder.kernel and holder.kernel.stays else report,
+        ),
     )
 
 

@@ -32,6 +32,8 @@ from ..model import Action, Finding, GoneError, HolderDetails, Outcome, RefusedE
 from ..monitor.background import BackgroundReadings
 from ..monitor.monitor import Monitor, View
 from ..parking.by_driver import ByDriver
+from ..parking.by_tensors import ByTensors
+from ..parking.host_ram import HostRam
 from ..parking.offer import with_park_offers
 from ..parking.proofs import Proofs
 from ..parking.service import Parking
@@ -78,8 +80,15 @@ class Guard:
         monitor = self.monitor = Monitor(survey, registry, views, self.changed, tasks)
         self._background = BackgroundReadings(registry, monitor, settings, tasks)
 
-        self._by_driver = ByDriver(proofs, monitor, tickets, preferences, tasks)
-        parking = Parking(self._by_driver, registry, tickets, under_way, tasks)
+        host_ram = HostRam()
+        self._by_driver = ByDriver(proofs, host_ram, monitor, tickets, preferences, tasks)
+        parking = Parking(
+            {"tensors": ByTensors(host_ram), "driver": self._by_driver},
+            registry,
+            tickets,
+            under_way,
+            tasks,
+        )
         journal = self.journal = Journal(log, emit)
         dispatcher = self.dispatcher = Dispatcher(
             *_actions(KernelActions(registry), parking, other_users),
@@ -149,6 +158,11 @@ class Guard:
 
     async def stop_waiting(self, kernel_id: str) -> dict[str, Any]:
         await self._waits.leave(await self.registry.find(kernel_id))
+        return await self.kernel(kernel_id)
+
+    async def run_parked(self, kernel_id: str) -> dict[str, Any]:
+        kernel = await self.registry.find(kernel_id)
+        await self.registry.launch_of(kernel.holder_id).agent.ask("run_parked")
         return await self.kernel(kernel_id)
 
     async def give_way(self, action: Action, request: ActionRequest) -> Outcome:

@@ -73,6 +73,13 @@ class Launch:
         self.park = self.park.then(park)
         self._tell("park_changed")
 
+    @property
+    def resume_needs(self) -> dict[str, int]:
+        """What is dropped while its tensors are parked need not come back."""
+        devices = self.agent.status["devices"] if self.park.method == "tensors" else ()
+        now = {(device["uuid"] or "")[4:]: device["resume_bytes"] for device in devices}
+        return {gpu: now.get(gpu[4:], size) for gpu, size in self.park.needs.items()}
+
     def close(self) -> None:
         self.ended = True
         self.agent.close()
@@ -98,7 +105,7 @@ class Launch:
     def devices(self, gpus: Sequence[Gpu], figures: Message | None = None) -> dict[str, Message]:
         """What its frameworks say they have, by GPU UUID: in ``figures``, or at the last status."""
         listed = (figures or self.agent.status).get("devices")
-        if self.park.is_away or not listed:
+        if self.park.bars_cuda or not listed:
             return {}
         by_ordinal = dict(enumerate(visible_gpus(gpus, self.cuda_environment()) or ()))
         devices = {}

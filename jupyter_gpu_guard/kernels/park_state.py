@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..model import ParkMethodName
+
 Phase = Literal["running", "parking", "parked", "resuming", "lost"]
 
 _MOVES: dict[Phase, tuple[Phase, ...]] = {
     "running": ("parking",),
     "parking": ("parked", "running", "lost"),
-    "parked": ("resuming",),
+    "parked": ("resuming", "running"),  # Tensors come back by themselves when the guard is silent.
     "resuming": ("running", "parked", "lost"),
     "lost": (),
 }
@@ -20,14 +22,21 @@ _MOVES: dict[Phase, tuple[Phase, ...]] = {
 @dataclass(frozen=True)
 class ParkState:
     phase: Phase = "running"
-    #: The free bytes that it needs to come back, by GPU UUID.
+    method: ParkMethodName | None = None
+    #: The free bytes that it needed to come back when it left, by GPU UUID.
     needs: Mapping[str, int] = field(default_factory=dict)
     #: What went wrong in the move that ended here, other than a lack of room.
     trouble: str | None = None
+    stays: str | None = None
 
     @property
     def is_away(self) -> bool:
         return self.phase in ("parked", "resuming", "lost")
+
+    @property
+    def bars_cuda(self) -> bool:
+        """Its agent can then say nothing new about its memory."""
+        return self.is_away and self.method == "driver"
 
     def then(self, following: ParkState) -> ParkState:
         if following.phase not in _MOVES[self.phase]:

@@ -51,4 +51,4 @@ class Agents:
 def _may_have_news(launch: Launch) -> bool:
     agent = launch.agent
     works = launch.cells.running and agent.imported_framework
-    return agent.is_ready and not launch.park.is_away and (agent.status_is_old or works)
+    return agent.is_ready and not launch.park.bars_cuda and (agent.status_is_old or works)

@@ -67,7 +67,10 @@ def _describe(holder: Holder, kernel: Kernel, snapshot: Snapshot) -> Holder:
             cell_waits=cells.held,
             serving=holder.id in snapshot.serving,
             grow_on_demand=GROW_ON_DEMAND.items() <= launch.environment.items(),
-            resume_needs=tuple(Usage(*need) for need in park.needs.items()),
+            resume_needs=tuple(Usage(*need) for need in launch.resume_needs.items()),
+            tensors_refusal=launch.agent.status.get("tensors_refusal"),
+            parked_by=park.method if park.is_away else None,
+            stays=park.stays,
         ),
     )
 
@@ -91,7 +94,9 @@ def _memory(launch: Launch, state: State, children: Sequence[Job]) -> FrameworkM
         )
         without_cache = 0 if status["keeps_memory"] or children else None
         releasable = without_cache if cache is None else cache + pinned
-        by_gpu.append(GpuMemory(gpu, cache, device["live_bytes"], releasable))
+        by_gpu.append(
+            GpuMemory(gpu, cache, device["live_bytes"], releasable, device["movable_bytes"])
+        )
     releasable = _total(one.releasable_bytes for one in by_gpu)
     return FrameworkMemory(
         tuple(status["frameworks"]),
@@ -102,6 +107,7 @@ def _memory(launch: Launch, state: State, children: Sequence[Job]) -> FrameworkM
         preallocated=status["preallocated"],
         managed=status["has_managed"]
         or any(device["managed_bytes"] for device in status["devices"]),
+        movable_bytes=sum(one.movable_bytes for one in by_gpu),
         by_gpu=tuple(by_gpu),
     )
 

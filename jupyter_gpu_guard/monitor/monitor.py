@@ -16,7 +16,7 @@ from ..attribution.survey import KernelFacts, Snapshot, Survey, as_stale
 from ..concurrency import Signal, Tasks, in_thread
 from ..driver import problems
 from ..kernels.kernel import Kernel
-from ..kernels.launch import Launch
+from ..kernels.launch import Event, Launch
 from ..kernels.registry import KernelRegistry
 from ..model import Finding, Gpu, State
 from .agents import Agents
@@ -55,8 +55,9 @@ class Monitor:
         self._reading: asyncio.Task[None] | None = None
         self._scrutinized: set[str] = set()
         self._logged: set[str] = set()
+        self._importing: set[Launch] = set()
         changed.connect(self._forget_views)
-        registry.events.connect(self._forget_views)
+        registry.events.connect(self._on_event)
 
     @property
     def latest(self) -> Snapshot | None:
@@ -96,7 +97,16 @@ class Monitor:
     def close(self) -> None:
         self._survey.close()
 
-    def _forget_views(self, *_: object) -> None:
+    def _on_event(self, kernel: Kernel, launch: Launch, event: Event) -> None:
+        self._forget_views()
+        # The import sets off a reading, which is too early for what the same cell allocates.
+        if event == "framework_imported":
+            self._importing.add(launch)
+        elif event in ("cell_ended", "ended") and launch in self._importing:
+            self._importing.remove(launch)
+            self._began_at -= MAX_AGE_SECONDS
+
+    def _forget_views(self) -> None:
         self._amended = None
 
     def _start(self, background: bool) -> asyncio.Task[None]:

@@ -10,7 +10,6 @@ from ..actions.request import Order
 from ..attribution.processes import Process
 from ..attribution.survey import Snapshot
 from ..concurrency import Tasks, in_thread
-from ..diagnosis.host import host_memory
 from ..driver import checkpoint
 from ..identity import start_of
 from ..kernels.kernel import Kernel
@@ -19,12 +18,13 @@ from ..kernels.park_state import ParkState
 from ..model import Holder, RefusedError, State
 from ..monitor.monitor import Monitor
 from ..preferences import Preferences
-from ..units import MIB, format_bytes
+from ..units import MIB
 from ..waiting.tickets import Tickets
+from .host_ram import HostRam
 from .offer import park_refusal
 from .proofs import Proofs
 from .records import ParkRecord, all_records
-from .safety import HOST_RESERVE_BYTES, has_room, is_steady, resume_needs
+from .safety import has_room, is_steady, resume_needs
 
 _BETWEEN_READINGS_SECONDS = 0.3
 #: The test process needs only a context. Unasked, it leaves a working job more than that.
@@ -35,12 +35,14 @@ class ByDriver:
     def __init__(
         self,
         proofs: Proofs,
+        host_ram: HostRam,
         monitor: Monitor,
         tickets: Tickets,
         preferences: Preferences,
         tasks: Tasks,
     ) -> None:
         self._proofs = proofs
+        self._host_ram = host_ram
         self._monitor = monitor
         self._tickets = tickets
         self._preferences = preferences
@@ -75,14 +77,17 @@ class ByDriver:
         self, kernel: Kernel, launch: Launch, order: Order, report: Callable[[str], None]
     ) -> ParkState:
         snapshot = await self._monitor.fresh()
-        process, needs = await self._check(snapshot, launch, order.holder)
+        process, needs = self._check(snapshot, launch, order.holder)
         record = ParkRecord.of(
             launch.id, kernel.label, process.pid, needs, kernel.listing.connection_file
         )
-        await in_thread(record.save)
-        self._records[launch.id] = record
-        report("Copying to host RAM")
-        result = await in_thread(partial(checkpoint.park, process.pid, process.started))
+        async with self._host_ram.reserved(
+            sum(size or 0 for size in snapshot.sizes(launch.id).values())
+        ):
+            await in_thread(record.save)
+            self._records[launch.id] = record
+            report("Copying to host RAM")
+            result = await in_thread(partial(checkpoint.park, process.pid, process.started))
         if result.state in ("running", "untouched"):
             return ParkState("running", trouble=result.message)
         return _away(result, record, result.state != "parked")
@@ -112,7 +117,7 @@ class ByDriver:
         await self.prove()
         await in_thread(all_records)  # Which deletes those that a killed server left behind.
 
-    async def _check(
+    def _check(
         self, snapshot: Snapshot, launch: Launch, earlier: Holder
     ) -> tuple[Process, dict[str, int]]:
         """With the gate closed nothing changes any more, so this is the check that counts."""
@@ -127,12 +132,6 @@ class ByDriver:
             raise RefusedError(
                 "unsafe", "It fills the GPU so fully that it could never resume safely."
             )
-        available = (await in_thread(host_memory)).available_bytes
-        if available < (holder.bytes or 0) + HOST_RESERVE_BYTES:
-            sizes = (
-                f"{format_bytes(holder.bytes)} of RAM, and {format_bytes(available)} is available"
-            )
-            raise RefusedError("no_host_memory", f"Parking needs over {sizes}.")
         (process,) = snapshot.sizes(launch.id)
         # Only the kernel's own process has the gate. A launcher script may come before it.
         kernels = [ancestor for ancestor in process.lineage() if ancestor.program.role == "kernel"]
@@ -165,5 +164,5 @@ def restore(record: ParkRecord, read_fresh: Callable[[], State]) -> ParkState:
 def _away(result: checkpoint.Result, record: ParkRecord, failed: bool) -> ParkState:
     if result.state == "lost":
         lost = f"Its GPU state is lost, and only a restart helps. {result.message}"
-        return ParkState("lost", trouble=lost)
-    return ParkState("parked", record.needed_bytes, result.message if failed else None)
+        return ParkState("lost", "driver", trouble=lost)
+    return ParkState("parked", "driver", record.needed_bytes, result.message if failed else None)

@@ -4,32 +4,57 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ..allowed import FORBIDDEN
 from ..attribution.survey import Snapshot
-from ..model import Holder, State
+from ..model import Holder, ParkMethodName, State
 from ..preferences import Preferences
 from .proofs import Proofs
-from .safety import why_unsafe
+from .safety import UNIFIED, why_unsafe
+
+_NO_AGENT = "Parking needs a Python kernel on this machine."
 
 
 def park_refusal(snapshot: Snapshot, holder: Holder, proofs: Proofs) -> str | None:
     state = snapshot.state
     gpus = (gpu for gpu in state.gpus if holder.is_on(gpu.uuid))
-    no_agent = None if holder.memory else "Parking needs a Python kernel on this machine."
+    no_agent = None if holder.memory else _NO_AGENT
     unsafe = why_unsafe(state, holder, linux=snapshot.is_linux)
     return unsafe or proofs.failure(state, gpus) or no_agent
 
 
+def _tensors_refusal(state: State, holder: Holder) -> str | None:
+    gpus = [gpu for gpu in state.gpus if holder.is_on(gpu.uuid)]
+    if holder.memory is None or holder.kernel is None:
+        return _NO_AGENT
+    if any(gpu.unified for gpu in gpus):
+        return UNIFIED
+    if any(gpu.exclusive for gpu in gpus):
+        return "This GPU takes one process at a time, and moving tensors leaves the context."
+    nothing = None if holder.memory.movable_bytes else "PyTorch has nothing on the GPU to move."
+    return holder.kernel.tensors_refusal or nothing
+
+
 def with_park_offers(preferences: Preferences, proofs: Proofs, snapshot: Snapshot) -> State:
+    may_park = preferences.in_force("allow_park")
+    is_forbidden = not may_park and "allow_park" in preferences.locked()
+
     def offer(holder: Holder) -> Holder:
         if holder.kernel is None or holder.state in ("parked", "lost"):
             return holder
-        refusal, allowed = (
-            park_refusal(snapshot, holder, proofs),
-            preferences.in_force("allow_park"),
+        of_driver = park_refusal(snapshot, holder, proofs)
+        of_tensors = FORBIDDEN if is_forbidden else _tensors_refusal(state, holder)
+        works: dict[ParkMethodName, bool] = {
+            "tensors": not of_tensors,
+            "driver": may_park and not of_driver,
+        }
+        traits = replace(
+            holder.kernel,
+            park_refusal=of_driver,
+            may_park=may_park,
+            tensors_refusal=of_tensors,
+            park_methods=tuple(name for name in works if works[name]),
         )
-        return replace(
-            holder, kernel=replace(holder.kernel, park_refusal=refusal, may_park=allowed)
-        )
+        return replace(holder, kernel=traits)
 
     state = snapshot.state
     return (

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..model import Holder, State
-from ..units import GIB, MIB
+from ..units import MIB
 
 OLDEST_DRIVER = 580
 MARGIN_BYTES = 512 * MIB
 LEAST_MARGIN_BYTES = 64 * MIB
-HOST_RESERVE_BYTES = GIB
+UNIFIED = "This GPU's memory is the host's RAM already, so parking would free nothing."
 # Memory that is being taken now is assumed to go on being taken for this many intervals.
 _TREND_INTERVALS = 10
 
@@ -31,7 +31,7 @@ def why_unsafe(state: State, holder: Holder, *, linux: bool) -> str | None:
     if any(gpu.mps for gpu in gpus):
         return "The driver cannot park a process that shares its GPU through MPS."
     if any(gpu.unified for gpu in gpus):
-        return "This GPU's memory is the host's RAM already, so parking would free nothing."
+        return UNIFIED
     if len(holder.pids) > 1:
         return "Several of its processes use the GPU, and they cannot be parked together."
     if holder.jobs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ from ..kernels.kernel import Kernel
 from ..kernels.launch import Event, Launch
 from ..kernels.park_state import ParkState
 from ..kernels.registry import KernelRegistry
-from ..model import Outcome, RefusedError
+from ..model import Outcome, ParkMethodName, RefusedError
 from ..waiting.tickets import Tickets
 from .method import ParkMethod
 
@@ -24,13 +25,13 @@ _OPEN_GATE_SECONDS = 5
 class Parking:
     def __init__(
         self,
-        method: ParkMethod,
+        methods: Mapping[ParkMethodName, ParkMethod],
         registry: KernelRegistry,
         tickets: Tickets,
         under_way: UnderWay,
         tasks: Tasks,
     ) -> None:
-        self._method = method
+        self._methods = methods
         self._registry = registry
         self._tickets = tickets
         self._under_way = under_way
@@ -38,30 +39,44 @@ class Parking:
         registry.events.connect(self._on_event)
 
     async def park(self, order: Order) -> Outcome:
-        holder, method = order.holder, self._method
+        """Unless the request names a method, it is the driver's wherever that is on and works."""
+        offered = order.holder.kernel.park_methods if order.holder.kernel else ()
+        *preferred, last = [order.request.method] if order.request.method else reversed(offered)
+        for name in preferred:
+            try:
+                return await self._park(order, name)
+            except RefusedError as refusal:
+                if refusal.reason != "unsafe":
+                    raise
+        return await self._park(order, last)
+
+    async def _park(self, order: Order, name: ParkMethodName) -> Outcome:
+        holder, method = order.holder, self._methods[name]
         launch = self._registry.launch_of(holder.id)
         kernel = self._registry.kernels[holder.kernel_id or ""]
         await method.prepare(launch, order)
-        launch.move(ParkState("parking"))
+        launch.move(ParkState("parking", name))
         reached = ParkState("running")
         try:
-            await launch.agent.work("close_gate")
+            await launch.agent.work("close_gate", method=name)
             report = partial(self._under_way.report, holder.id, "park")
             reached = await method.park(kernel, launch, order, report)
         finally:
             await self._arrive(launch, reached)
         if reached.trouble:
             raise RefusedError("failed", f"{holder.label} was not parked. {reached.trouble}")
-        return await measure(order, f"Parked {holder.label}{method.caveat(order)}.", vacates=True)
+        done = f"Parked {holder.label}{method.caveat(order)}."
+        outcome = await measure(order, done, vacates=reached.bars_cuda)
+        return replace(outcome, message=" ".join(filter(None, [outcome.message, reached.stays])))
 
     async def resume(self, order: Order) -> Outcome:
         launch = self._registry.launch_of(order.holder.id)
         reached = launch.park
-        async with self._tickets.restoring(launch, reached.needs, order.before) as may_go:
+        async with self._tickets.restoring(launch, {}, order.before) as may_go:
             if may_go:
                 launch.move(replace(reached, phase="resuming", trouble=None))
                 try:
-                    reached = await self._method.resume(launch)
+                    reached = await self._method_of(launch).resume(launch)
                     await order.read()  # Or it would be seen running with no memory.
                 finally:
                     await self._arrive(launch, reached)
@@ -73,13 +88,18 @@ class Parking:
         raise RefusedError("no_room", f"{not_resumed} Its room has been taken, so it stays parked.")
 
     async def _arrive(self, launch: Launch, reached: ParkState) -> None:
+        method = self._method_of(launch)
         launch.move(reached if reached.is_away else ParkState("running"))
         if launch.ended or not reached.is_away:
-            self._tasks.start(self._method.forget(launch))
+            self._tasks.start(method.forget(launch))
             # The request stays queued for a kernel that is slow to answer.
             with suppress(RefusedError):
                 await launch.agent.work("open_gate", within=_OPEN_GATE_SECONDS)
 
     def _on_event(self, kernel: Kernel, launch: Launch, event: Event) -> None:
         if event == "ended" and launch.park.is_away:
-            self._tasks.start(self._method.forget(launch))
+            self._tasks.start(self._method_of(launch).forget(launch))
+
+    def _method_of(self, launch: Launch) -> ParkMethod:
+        assert launch.park.method
+        return self._methods[launch.park.method]

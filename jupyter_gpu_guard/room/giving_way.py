@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from ..allowed import is_spared
-from ..model import Action, Gpu, Holder
+from ..model import Action, Gpu, Holder, ParkMethodName
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Step:
     action: Action
     #: About what it frees on the GPU in question.
     gain: int
+    method: ParkMethodName | None = None
 
 
 def may_give_way(holder: Holder, action: Action, *, asked: bool = False) -> bool:
@@ -39,42 +40,61 @@ class Ways:
     ) -> None:
         self._gpu = gpu
         self._holders = sorted(holders, key=_last_used)
-        self._releases: dict[str, Step] = {}
-        #: For each holder, the other action that frees most.
-        self._removals: dict[str, Step] = {}
-        for holder in self._holders:
-            for action in actions:
-                if (
-                    may_give_way(holder, action, asked=asked)
-                    and (holder.id, action) not in ruled_out
-                ):
-                    known = self._releases if action == "release" else self._removals
-                    gain = _gain(holder, action, gpu, asked)
-                    if gain > (known[holder.id].gain if holder.id in known else 0):
-                        known[holder.id] = Step(holder, action, gain)
-        self._releasable = sum(step.gain for step in self._releases.values())
-        self._most = self._releasable + sum(map(self._beyond_release, self._removals.values()))
+        self._asked = asked
+        self._ruled_out = ruled_out
+        #: Moving tensors comes between a release and whatever takes the context too.
+        self._ways: tuple[list[tuple[Action, ParkMethodName | None]], ...] = (
+            [("release", None)] * ("release" in actions),
+            [("park", "tensors")] * ("park" in actions),
+            [(one, "driver" if one == "park" else None) for one in actions if one != "release"],
+        )
+        self._tiers: list[dict[str, Step]] = [{} for _ in self._ways]
+        self._unseen = [iter(self._holders if ways else ()) for ways in self._ways]
+        #: The most that each holder gives by the steps found so far.
+        self._best: dict[str, int] = {}
+        self._most = 0
 
     def enough_for(self, shortfall: int) -> tuple[Step, ...]:
         if self._gpu.exclusive:  # A context is all that it takes to block it.
-            steps = tuple(self._removals.values())
+            self._find_steps(math.inf)
+            steps = tuple(self._tiers[-1].values())
             return steps if len(steps) == len(self._holders) else ()
+        self._find_steps(shortfall)
         if not 0 < shortfall <= self._most:
             return ()
-        removals = _just_enough(
-            [(step, self._beyond_release(step)) for step in self._removals.values()],
-            shortfall - self._releasable,
-        )
-        removed = {step.holder.id for step in removals}
-        releases = _just_enough(
-            [(step, step.gain) for key, step in self._releases.items() if key not in removed],
-            shortfall - sum(step.gain for step in removals),
-        )
-        return (*releases, *removals)
+        # Each tier covers only what all of the gentler ones together cannot.
+        chosen: list[Step] = []
+        for harshness in reversed(range(len(self._tiers))):
+            taken = {step.holder.id for step in chosen}
+            gentler = {
+                key: step.gain
+                for tier in self._tiers[:harshness]
+                for key, step in tier.items()
+                if key not in taken
+            }
+            steps_left = (s for key, s in self._tiers[harshness].items() if key not in taken)
+            chosen[:0] = _just_enough(
+                ((step, step.gain - gentler.get(step.holder.id, 0)) for step in steps_left),
+                shortfall - sum(step.gain for step in chosen) - sum(gentler.values()),
+            )
+        return tuple(chosen)
 
-    def _beyond_release(self, removal: Step) -> int:
-        release = self._releases.get(removal.holder.id)
-        return max(removal.gain - (release.gain if release else 0), 0)
+    def _find_steps(self, shortfall: float) -> None:
+        """In the order of preference, and only as far as it takes."""
+        for ways, tier, unseen in zip(self._ways, self._tiers, self._unseen, strict=True):
+            while self._most < shortfall and (holder := next(unseen, None)):
+                for action, method in ways:
+                    if action in holder.actions:
+                        gain = _gain(holder, action, method, self._gpu, self._asked)
+                        more = gain - self._best.get(holder.id, 0)
+                        if more > 0 and self._may(holder, action):
+                            tier[holder.id] = Step(holder, action, gain, method)
+                            self._best[holder.id] = gain
+                            self._most += more
+
+    def _may(self, holder: Holder, action: Action) -> bool:
+        is_ruled_out = (holder.id, action) in self._ruled_out
+        return may_give_way(holder, action, asked=self._asked) and not is_ruled_out
 
 
 def _just_enough(gains: Iterable[tuple[Step, int]], shortfall: int) -> list[Step]:
@@ -94,7 +114,14 @@ def _just_enough(gains: Iterable[tuple[Step, int]], shortfall: int) -> list[Step
     return needed[::-1]
 
 
-def _gain(holder: Holder, action: Action, gpu: Gpu, asked: bool) -> int:
+def _gain(
+    holder: Holder, action: Action, method: ParkMethodName | None, gpu: Gpu, asked: bool
+) -> int:
+    # A server of the first release names no methods, and has only the driver's.
+    if method and method not in ((holder.kernel and holder.kernel.park_methods) or ["driver"]):
+        return 0
+    if method == "tensors":
+        return holder.memory.movable_on(gpu.uuid) if holder.memory else 0
     if action == "end" and holder.kind == "kernel":
         return sum(job.bytes_on(gpu.uuid) for job in holder.jobs)
     # Another program's kernel cannot say what it would give back, and trying costs nothing.

@@ -8,6 +8,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
+from operator import itemgetter
 from typing import Literal
 
 from ..model import Action, Gpu, Holder, State
@@ -117,14 +118,14 @@ def _plan_one(need: Need, own: Holder | None, cards: dict[str, _Card], means: Me
         return Plan(need, "go", {ask.card.gpu.uuid: ask.size for ask in fitting})
 
     short = sorted((ask for ask in possible if not ask.fits), key=lambda ask: ask.shortfall)
-    result = short[0].as_plan("wait")
-    if need.ready:
-        for ask in short if need.id in means.need_ids else ():
-            if steps := ask.card.make_room(ask.shortfall, own):
-                result = replace(ask.as_plan("wait"), steps=steps)
-                break
-        for ask in possible:
-            ask.join_line()
+    for ask in short if need.ready and need.id in means.need_ids else ():
+        if steps := ask.card.make_room(ask.shortfall, own):
+            result = ask.as_plan("wait", steps)
+            break
+    else:
+        result = short[0].as_plan("wait")
+    for ask in possible if need.ready else ():
+        ask.join_line()
     return result
 
 
@@ -145,6 +146,7 @@ class _Card:
         self.awaited: set[str] = set()
         self.is_shut = False
         self._means: Means | None = means
+        self._named: dict[str | None, tuple[Holder, ...]] = {}
 
     def reserve(self, need: Need, size: int) -> None:
         self.free -= size
@@ -171,9 +173,25 @@ class _Card:
     def capacity(self) -> int:
         return (self.gpu.free_bytes or 0) + self._running_totals[-1]
 
+    def largest_beside(self, own: Holder | None) -> tuple[Holder, ...]:
+        """Those that are worth naming to one that waits."""
+        key = own.id if own and own.id in self._largest else None
+        if key not in self._named:
+            rivals = [held for other, held in self._largest.items() if other != key][:_MOST_NAMED]
+            least = max([self.gpu.unattributed_bytes or 0, *(size for size, _ in rivals)]) / 4
+            self._named[key] = tuple(
+                holder
+                for size, holder in rivals
+                if self.gpu.exclusive
+                or size >= least
+                or any(u.basis != "driver" for u in holder.usage)
+            )
+        return self._named[key]
+
     @cached_property
-    def largest(self) -> list[tuple[int, Holder]]:
-        return sorted(self.holders, key=lambda held: -held[0])[: _MOST_NAMED + 1]
+    def _largest(self) -> dict[str, tuple[int, Holder]]:
+        largest = sorted(self.holders, key=itemgetter(0), reverse=True)[: _MOST_NAMED + 1]
+        return {holder.id: (size, holder) for size, holder in largest}
 
     @cached_property
     def _sizes(self) -> list[int]:
@@ -209,7 +227,7 @@ class _Ask:
         room = card.free if goes_ahead else min(card.free, card.slack)
         self.fits = self.size <= max(room, 0) and not (card.is_shut or is_taken)
 
-    def as_plan(self, verdict: Literal["wait", "never"]) -> Plan:
+    def as_plan(self, verdict: Literal["wait", "never"], steps: tuple[Step, ...] = ()) -> Plan:
         card = self.card
         return Plan(
             self.need,
@@ -219,6 +237,7 @@ class _Ask:
             holders=self._in_the_way(),
             after=tuple(card.line),
             reserved=tuple(card.reserved),
+            steps=steps,
         )
 
     def join_line(self) -> None:
@@ -227,19 +246,14 @@ class _Ask:
             card.slack = 0
         else:
             card.slack = card.surplus(self.shortfall) if self.shortfall > 0 else -self.shortfall
-        card.awaited.update(holder.id for holder in self._in_the_way())
+        card.awaited.update([holder.id for holder in self._in_the_way()])
         if self.size > card.capacity - sum(card.held_by_waiters.values()):
             card.awaited.update(card.held_by_waiters)
         card.line.append(self.need)
         card.wanted += self.size
 
     def _in_the_way(self) -> tuple[Holder, ...]:
-        gpu = self.card.gpu
-        rivals = [held for held in self.card.largest if held[1] is not self.own][:_MOST_NAMED]
-        if gpu.exclusive:
-            return tuple(holder for _, holder in rivals)
-        if not rivals or self.size + self.card.wanted <= (gpu.free_bytes or 0):
-            return ()
-        least = max(rivals[0][0], gpu.unattributed_bytes or 0) / 4
-        unsized = {h.id for _, h in rivals if any(usage.basis != "driver" for usage in h.usage)}
-        return tuple(holder for size, holder in rivals if size >= least or holder.id in unsized)
+        card = self.card
+        if card.gpu.exclusive or self.size + card.wanted > (card.gpu.free_bytes or 0):
+            return card.largest_beside(self.own)
+        return ()

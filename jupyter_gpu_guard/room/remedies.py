@@ -59,7 +59,7 @@ def _against(rivals: Sequence[Holder], gpu: Gpu, shortfall: int) -> Iterator[Rem
     found = False
     for count, action in enumerate(_ACTIONS, 1):
         alone = (Ways(gpu, group, [action], asked=True).enough_for(shortfall) for group in groups)
-        options = [steps for steps in alone if steps]
+        options = [steps for steps in alone if steps and not _only_frees_cache(steps, gpu)]
         if not (found or options):
             together = Ways(gpu, rivals, _ACTIONS[:count], asked=True).enough_for(shortfall)
             options = [together] if 0 < len(together) <= _MOST_HOLDERS else []
@@ -72,12 +72,24 @@ def _against(rivals: Sequence[Holder], gpu: Gpu, shortfall: int) -> Iterator[Rem
                 yield Remedy("grow_on_demand", label, holder.id)
 
 
+def _only_frees_cache(steps: Sequence[Step], gpu: Gpu) -> bool:
+    """Whether it is a park that would free little more than Release."""
+    step, memory = steps[0], steps[0].holder.memory
+    releasable = memory and memory.releasable_on(gpu.uuid)
+    return step.method == "tensors" and 0 < (releasable or 0) > step.gain - _SMALLEST_GAIN_BYTES
+
+
 def _as_remedy(steps: Sequence[Step], gpu: Gpu) -> Remedy:
     """Its own kind is that of its harshest step, so that it is ranked as that."""
     first, *rest = (
         end_children(step.holder, gpu)
         if (step.action, step.holder.kind) == ("end", "kernel")
-        else Remedy(step.action, f"{step.action.title()} {step.holder.label}", step.holder.id)
+        else Remedy(
+            step.action,
+            f"{step.action.title()} {step.holder.label}",
+            step.holder.id,
+            method=step.method,
+        )
         for step in sorted(steps, key=lambda step: -_ACTIONS.index(step.action))
     )
     others = (remedy.label[0].lower() + remedy.label[1:] for remedy in rest)

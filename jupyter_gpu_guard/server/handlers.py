@@ -71,6 +71,13 @@ class WaitHandler(GuardHandler):
         self.reply(await self.guard.stop_waiting(kernel_id))
 
 
+class RunParkedHandler(GuardHandler):
+    @writes
+    async def post(self, kernel_id: str) -> None:
+        self.body("Nothing")
+        self.reply(await self.guard.run_parked(kernel_id))
+
+
 class OutputHandler(GuardHandler):
     @writes
     async def post(self, kernel_id: str) -> None:
@@ -110,6 +117,7 @@ ROUTES: list[tuple[str, type[GuardHandler]]] = [
     ("holders/([^/]+)/([^/]+)", ActionHandler),
     ("kernels/([^/]+)", KernelHandler),
     ("kernels/([^/]+)/wait", WaitHandler),
+    ("kernels/([^/]+)/run-parked", RunParkedHandler),
     ("kernels/([^/]+)/output", OutputHandler),
     ("doctor", DoctorHandler),
     ("preferences", PreferencesHandler),

@@ -90,6 +90,17 @@ paths:
         '403': { $ref: '#/components/responses/Forbidden' }
         '404': { $ref: '#/components/responses/Gone' }
         '409': { $ref: '#/components/responses/Refused' }
+  /kernels/{kernel_id}/run-parked:
+    parameters: [{ $ref: '#/components/parameters/KernelId' }]
+    post:
+      operationId: runParked
+      summary: Run the cell that waits, while the kernel's tensors stay parked in host RAM
+      responses:
+        '200': { $ref: '#/components/responses/Kernel' }
+        '400': { $ref: '#/components/responses/BadRequest' }
+        '403': { $ref: '#/components/responses/Forbidden' }
+        '404': { $ref: '#/components/responses/Gone' }
+        '409': { $ref: '#/components/responses/Refused' }
   /kernels/{kernel_id}/wait:
     parameters: [{ $ref: '#/components/parameters/KernelId' }]
     post:

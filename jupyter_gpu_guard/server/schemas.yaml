@@ -4,6 +4,7 @@ Size: { type: [integer, 'null'], minimum: 0 }
 Time: { type: [string, 'null'], format: date-time }
 Text: { type: [string, 'null'] }
 Texts: { type: array, items: { type: string } }
+ParkMethod: { type: string, enum: [tensors, driver] }
 Action: { type: string, enum: [release, drop, park, resume, restart, shutdown, end, ask] }
 
 Error:
@@ -55,6 +56,7 @@ Remedy:
     needed_bytes: { $ref: '#/Size', description: Free memory to wait for }
     command: { $ref: '#/Text', description: A shell command to copy. Nothing runs it }
     pids: { type: array, items: { type: integer }, description: The processes to end }
+    method: { oneOf: [{ $ref: '#/ParkMethod' }, { type: 'null' }], description: How to park }
     also: { type: array, items: { $ref: '#/Remedy' }, description: 'Actions that it takes too, and first, to be enough' }
 
 State:
@@ -158,6 +160,7 @@ FrameworkMemory:
     releasable_bytes: { $ref: '#/Size', description: About what release would free }
     preallocated: { type: boolean, description: A framework took a pool up front }
     managed: { type: boolean, description: Some of it is managed memory }
+    movable_bytes: { type: integer, description: About what parking by tensors would free }
     by_gpu: { type: array, items: { $ref: '#/GpuMemory' }, description: A GPU that is missing has none }
 GpuMemory:
   type: object
@@ -167,6 +170,7 @@ GpuMemory:
     cache_bytes: { $ref: '#/Size' }
     live_bytes: { type: integer }
     releasable_bytes: { $ref: '#/Size' }
+    movable_bytes: { type: integer }
 KernelTraits:
   type: object
   properties:
@@ -178,8 +182,12 @@ KernelTraits:
     pinned: { type: boolean, description: Left alone by whatever acts without a person naming it }
     remote: { type: boolean, description: It runs on another machine }
     resume_needs: { type: array, items: { $ref: '#/Usage' }, description: Free memory that a parked kernel needs }
-    park_refusal: { $ref: '#/Text', description: Why it cannot be parked even with parking on }
-    may_park: { type: boolean, description: Parking is on }
+    park_refusal: { $ref: '#/Text', description: Why the driver cannot park it even with `allow_park` on }
+    may_park: { type: boolean, description: '`allow_park` is on' }
+    tensors_refusal: { $ref: '#/Text', description: Why its tensors cannot be moved }
+    park_methods: { type: array, items: { $ref: '#/ParkMethod' }, description: 'Those that would work while it is idle, gentlest first' }
+    parked_by: { oneOf: [{ $ref: '#/ParkMethod' }, { type: 'null' }] }
+    stays: { $ref: '#/Text', description: What is still on the GPU while its tensors are parked }
     resume_refusal: { $ref: '#/Text', description: Why it cannot resume now }
     serving: { type: boolean, description: 'It listens on a port of its own, and is left alone like a pinned one' }
     cell_waits: { type: boolean, description: A cell is held at its gate }
@@ -251,6 +259,7 @@ ActionRequest:
     history: { type: boolean, description: Drop `Out` and the last traceback }
     dry_run: { type: boolean, description: 'Change nothing, and answer with the `Cost` of a drop, restart, shutdown or end' }
     confirmation: { type: string, maxLength: 100, description: 'From a `Cost`. If that no longer holds, the action is refused as `changed`' }
+    method: { $ref: '#/ParkMethod', description: 'How to park. The default is `driver` where `allow_park` is on and it works, and otherwise `tensors`' }
     caches_only: { type: boolean, description: Release without letting go of an out-of-memory traceback }
     pids:
       description: End these GPU processes of the holder, with their children, and no others. A kernel needs it
@@ -315,6 +324,7 @@ Kernel:
         granted: { type: boolean }
         holds: { type: boolean, description: Otherwise a client is to run its cells once it is granted }
         cell_waits: { type: boolean, description: A cell is held at its gate }
+        may_run_parked: { type: boolean, description: That cell can run without the GPU }
         cell_id: { $ref: '#/Text', description: The `cellId` in that cell's metadata }
     holder_id: { type: string, description: Changes with each launch }
     wants_gpu: { type: boolean, description: 'It imported a GPU framework, or its notebook used a GPU before' }
@@ -349,6 +359,7 @@ KernelChange:
     diagnosis_dismissed: { type: boolean }
     explanation_dismissed: { type: string, maxLength: 100, description: The id of an explanation to forget }
     saved_as: { type: string, maxLength: 4096, pattern: '^[^\x00]*$', description: 'The path of a copy of the notebook, which gets the same choices' }
+Nothing: { type: object, additionalProperties: false }
 WaitRequest:
   type: object
   required: [needed_bytes]

@@ -16,6 +16,7 @@ from ..attribution.survey import Snapshot
 from ..concurrency import Tasks, in_thread, is_set_within
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Event, Launch
+from ..kernels.park_state import ParkState
 from ..kernels.registry import KernelRegistry
 from ..model import Action, Finding, GoneError, RefusedError, Remedy, gist
 from ..monitor.monitor import Monitor
@@ -84,11 +85,14 @@ class Waits:
         stuck = planned if planned and planned.verdict != "go" else None
         wait = {
             "kind": ticket.kind,
-            "needed_bytes": sum(ticket.sizes.values()),
+            "needed_bytes": sum(ticket.need(snapshot.state).sizes.values()),
             "summary": stuck and as_waiter(stuck).summary,
             "granted": planned is None,
             "holds": not isinstance(ticket, CellTicket) or ticket.holds,
             "cell_waits": launch.cells.held,
+            "may_run_parked": launch.cells.held
+            and launch.park.is_away
+            and not launch.park.bars_cuda,
             "cell_id": launch.cells.held_cell_id,
         }
         if stuck:
@@ -173,18 +177,21 @@ class Waits:
         if ticket and not wanted and not ticket.used:
             self._tickets.remove(ticket)
         elif wanted and ticket is None:
-            self._tickets.add(Ticket("restore", launch, launch.park.needs))
+            self._tickets.add(Ticket("restore", launch, {}))
             self._turn_soon()
 
     async def _watch_gate(self, launch: Launch) -> None:
         """A task that calls CUDA in a parked kernel wants it back too, and sends no event."""
         while launch.park.phase in ("parked", "resuming") and not launch.ended:
+            park = launch.park
             try:
-                wanted = (await launch.agent.ask("gate", within=_SILENCE_SECONDS))["waiting"]
+                gate = await launch.agent.ask("gate", within=_SILENCE_SECONDS)
             except RefusedError as error:
-                wanted = error.reason == "no_answer"
-            if launch.park.phase == "parked":
-                self._want_restore(launch, wanted or launch.cells.held)
+                gate = {"closed": True, "waiting": error.reason == "no_answer" and park.bars_cuda}
+            if launch.park is park and park.phase == "parked" and not gate["closed"]:
+                launch.move(ParkState("running"))
+            elif launch.park.phase == "parked":
+                self._want_restore(launch, gate["waiting"] or launch.cells.held)
             await asyncio.sleep(_GATE_LOOK_SECONDS)
 
     async def _resume(self, ticket: Ticket, launch: Launch) -> None:

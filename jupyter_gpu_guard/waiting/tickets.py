@@ -31,6 +31,7 @@ class Ticket:
 
     kind: Kind
     launch: Launch | None
+    #: A parked kernel's are always what it needs now.
     sizes: Mapping[str, int]
     since: float = field(default_factory=time.monotonic)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -49,10 +50,11 @@ class Ticket:
         if self.launch is None:
             return need
         root, holder = self.launch.root, state.holder(self.launch.id)
-        if holder and self.kind == "restore":  # One that is only locked has not left.
-            need = replace(
-                need, sizes={g: 0 if holder.bytes_on(g) else n for g, n in need.sizes.items()}
-            )
+        if self.kind == "restore":
+            # One that the driver has only locked has not left.
+            is_there = holder.bytes_on if holder and self.launch.park.bars_cuda else lambda _: 0
+            sizes = self.launch.resume_needs.items()
+            need = replace(need, sizes={gpu: 0 if is_there(gpu) else size for gpu, size in sizes})
         pids = tuple(dict.fromkeys((root.pid, *(holder.pids if holder else ()))))
         return replace(need, label=root.label, pids=pids, holder_id=root.id, kernel_id=root.name)
 
@@ -110,7 +112,7 @@ class Tickets:
     def needs(self, snapshot: Snapshot) -> list[Need]:
         """The whole line, and last what parked kernels would need if they joined it."""
         unasked = (
-            Ticket("restore", launch, launch.park.needs, math.inf, ready=False).need(snapshot.state)
+            Ticket("restore", launch, {}, math.inf, ready=False).need(snapshot.state)
             for _, launch in self._registry.launches()
             if launch.park.phase == "parked" and not self.find(launch, "restore")
         )

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import psutil
 import pytest
 import requests
+from support.cells import CONTEXT
 from support.waiting import eventually
 
 from hub import stories
@@ -84,7 +85,6 @@ def test_the_asker_asks_the_owner_releases_and_the_askers_cell_runs(
     [request] = stories.incoming(owner)
     assert (request["asker"], request["note"]) == (hub.names["asker"], "<b>soon</b> ?")
     assert stories.answer(asker, request, "release").status_code == 404
-    assert stories.answer(owner, request, "park").json()["reason"] == "not_allowed"
     assert stories.answer(owner, request, "release").json()["freed_bytes"] == 9 * GIB
 
     assert stories.latest_answer(asker)["message"] == f"{hub.names['owner']} released 9 GiB."
@@ -93,6 +93,16 @@ def test_the_asker_asks_the_owner_releases_and_the_askers_cell_runs(
     assert SECRET not in stories.everything_shown_by(asker)
     assert notebook.value("hasattr(sys, 'last_value')")
     waiting.shut_down()
+
+
+def test_an_owner_may_answer_by_moving_tensors_with_no_setting(hub, owner, notebook, held):
+    hub.ask_without_server("admin", held["usage"][0]["gpu"])
+    [request] = stories.incoming(owner)
+
+    assert stories.answer(owner, request, "park").json()["freed_bytes"] == HELD - CONTEXT
+
+    assert owner.holder(state="parked")["kernel"]["parked_by"] == "tensors"
+    notebook.run("pass")
 
 
 def test_the_admins_release_is_carried_out_and_journaled(hub, owner, held):

@@ -20,8 +20,10 @@ def test_wsl_gives_lower_bounds(tmp_path, start_server):
     ]
 
     assert holder["usage"][0]["basis"] == "lower_bound"
-    assert server.act(holder, "park").status_code == 409
+    assert server.act(holder, "park", method="driver").status_code == 409
     release(server, notebook)
+    assert server.do(server.holder("train.ipynb", state="idle"), "park")["freed_bytes"] >= GIB
+    assert notebook.value("str(weights.device)") == "cuda:0"
 
 
 def test_a_thread_id_and_several_lists_count_once(tmp_path, start_server, puppet):

@@ -58,18 +58,18 @@ def test_room_must_be_known_and_steady():
     assert not safety.is_steady(STATE, with_gpu(free_bytes=6 * GIB), needs)
 
 
-def test_parking_is_off_until_the_user_turns_it_on(start_server, simulator):
+def test_it_is_off_until_the_user_turns_it_on(start_server, simulator):
     server = start_server(simulator)
     server.notebook("A.ipynb").run(hold(1))
     holder = server.holder("A.ipynb", state="idle", where=lambda h: h["memory"])
-    assert server.act(holder, "park").json()["reason"] == "not_allowed"
+    assert server.act(holder, "park", method="driver").json()["reason"] == "not_allowed"
     assert simulator.step_calls("lock") == 0
 
     server.request("PATCH", "preferences", {"allow_park": True})
     eventually(lambda: server.get("preferences")["park_proof"] == "passed")
     server.stop()
     again = start_server(simulator)
-    again.do(parkable(again, "A.ipynb", 1)[1], "park")
+    again.do(parkable(again, "A.ipynb", 1)[1], "park", method="driver")
     assert simulator.step_calls("checkpoint") == 2  # The proof was remembered.
 
 
@@ -78,7 +78,7 @@ def test_a_failed_proof_forbids_parking_on_that_driver(start_server, simulator):
     server = start_server(simulator, "--GpuGuard.allow_park=True")
     server.notebook("A.ipynb").run(hold(1))
     holder = server.holder("A.ipynb", where=lambda h: "test" in (h["kernel"]["park_refusal"] or ""))
-    assert server.act(holder, "park").json()["reason"] == "unsafe"
+    assert server.act(holder, "park", method="driver").json()["reason"] == "unsafe"
     assert server.get("preferences")["park_proof"] == "failed"
 
 

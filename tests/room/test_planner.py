@@ -33,7 +33,7 @@ def kernel(name, gib, *, cache=0, gpu="GPU-0", idle_hours=1, state="idle", **tra
         idle_since=NOW - timedelta(hours=idle_hours) if state == "idle" else None,
         usage=(Usage(gpu, gib * GIB),),
         memory=FrameworkMemory(by_gpu=(GpuMemory(gpu, cache * GIB, 0, cache * GIB),)),
-        kernel=KernelTraits(may_park=True, **traits),
+        kernel=KernelTraits(may_park=True, park_methods=("driver",), **traits),
         reach=("agent",),
     )
     return with_actions(holder)

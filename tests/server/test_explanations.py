@@ -48,7 +48,8 @@ def test_remedies_follow_the_holders_until_the_shortage_is_over(server):
 
     first.run(hold(8))
     again = server.holder("A.ipynb", state="idle")
-    finding = explained(failing, lambda f: remedies(f) == [("restart", again["id"])])["finding"]
+    offered = [("park", again["id"]), ("restart", again["id"])]
+    finding = explained(failing, lambda finding: remedies(finding) == offered)["finding"]
     assert "A.ipynb holds 8.3 of 11 GiB" in finding["summary"]
 
     server.do(again, "shutdown")

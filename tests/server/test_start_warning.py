@@ -32,7 +32,7 @@ def test_the_warning_names_the_holder_and_leaves_when_the_memory_is_back(server)
     warning = warning_of(second)
     assert (warning["cause"], warning["holders"]) == ("contention", [holder["id"]])
     assert warning["summary"].startswith("GPU 0 has only 724 MiB free. A.ipynb holds 10.3 of 11")
-    assert [remedy["kind"] for remedy in warning["remedies"]] == ["release", "restart"]
+    assert [remedy["kind"] for remedy in warning["remedies"]] == ["release", "park", "restart"]
     assert not second.info()["wants_gpu"]
     assert first.info()["warning"] is None
 

@@ -11,6 +11,7 @@ instead of awaiting it, so that no frame of ours is under a cell.
 
 from __future__ import annotations
 
+import re
 import threading
 from collections import deque
 from contextlib import suppress
@@ -23,7 +24,7 @@ from ..patches import Patches
 Message = Dict[str, Any]
 
 _PARKED = "The kernel is parked. Run a cell to resume it."
-_INTERRUPTED = "The cell did not run: its wait for room on the GPU was ended."
+_WITHOUT_GPU = re.compile(r"\s*#\s*without gpu\s*$", re.IGNORECASE | re.MULTILINE)
 _MAX_DEFERRED = 1000
 _HARMLESS_DEBUG_COMMANDS = {
     "configurationDone",
@@ -45,6 +46,7 @@ class GatedHandlers:
         self._patching = threading.Lock()
         #: The threads whose present cell is not to run.
         self._turned_back: set[int] = set()
+        self._admitted: set[int] = set()
 
     def fit(self, shut: Callable[[], None]) -> None:
         with self._patching:
@@ -83,8 +85,12 @@ class GatedHandlers:
         return patches
 
     def _cell(self, original: Any, stream: object, identity: object, request: Message) -> Any:
+        self._admitted.discard(threading.get_ident())
         if not request["content"].get("silent"):
-            if self._gate.admits(is_cell=True, cell_id=_field(request, "metadata", "cellId")):
+            cell_id = _field(request, "metadata", "cellId")
+            without_gpu = bool(_WITHOUT_GPU.match(str(request["content"].get("code"))))
+            if self._gate.admits(is_cell=True, cell_id=cell_id, without_gpu=without_gpu):
+                self._admitted.add(threading.get_ident())
                 self.leave_if_open()
             else:
                 self._turned_back.add(threading.get_ident())
@@ -94,11 +100,12 @@ class GatedHandlers:
 
     def _execute(self, original: Any, *args: Any, **kw: Any) -> Any:
         waited = threading.get_ident() in self._turned_back
-        if not (waited or self._gate.closed):
+        if not waited and (threading.get_ident() in self._admitted or not self._gate.closed):
             return original(*args, **kw)
         self._turned_back.discard(threading.get_ident())
         self.leave_if_open()
-        name, text = ("KeyboardInterrupt", _INTERRUPTED) if waited else ("KernelParked", _PARKED)
+        why_not = self._gate.why_not
+        name, text = ("KeyboardInterrupt", why_not) if waited else ("KernelParked", _PARKED)
         error = {"ename": name, "evalue": text, "traceback": [f"{name}: {text}"]}
         if waited:
             topic = f"kernel.{self._kernel.ident}.error".encode()

@@ -11,7 +11,7 @@ from ..introspection import attributes_of, is_a
 from .base import Buffer, Framework, Pool
 
 _CUDA_IPC_HANDLE_BYTES = 64
-_SPARSE_PARTS = {
+SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
     "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
     "torch.sparse_bsr": ("crow_indices", "col_indices", "values"),
@@ -21,6 +21,11 @@ _SPARSE_PARTS = {
 
 
 class PyTorch(Framework):
+    @staticmethod
+    def parked_from(storage: Any) -> int | None:
+        """The GPU that a storage in host RAM will go back to. Parking puts in its own."""
+        return None
+
     def pools(self, devices: list[int]) -> Iterator[Pool]:
         for device in devices if self.module.cuda.is_initialized() else ():
             stats = self.module.cuda.memory_stats_as_nested_dict(device)
@@ -51,7 +56,7 @@ class PyTorch(Framework):
             return self._storage_buffers(array)
         with native.DisableTorchFunction():
             layout = None if self._dispatches_in_python(array) else tensor.layout.__get__(array)
-            if parts := _SPARSE_PARTS.get(str(layout)):
+            if parts := SPARSE_PARTS.get(str(layout)):
                 with native._DisableTorchDispatch(), self.module.no_grad():
                     pieces = [getattr(tensor, part)(array) for part in parts]
                     return [buffer for piece in pieces for buffer in self.buffers(piece)]
@@ -70,9 +75,11 @@ class PyTorch(Framework):
 
     def _storage_buffers(self, storage: Any) -> list[Buffer]:
         """A fake tensor claims a GPU, but its storage does not. A wrapper's has no address."""
-        if storage.device.type != "cuda" or not (address := storage.data_ptr()):
+        is_on_gpu = storage.device.type == "cuda"
+        ordinal = storage.device.index if is_on_gpu else self.parked_from(storage)
+        if ordinal is None or not (address := storage.data_ptr()):
             return []
-        return [Buffer(storage.device.index, address, storage.nbytes())]
+        return [Buffer(ordinal, address, storage.nbytes())]
 
     def attached(self, array: Any) -> Iterable[object]:
         tensor = self.module.Tensor
@@ -110,7 +117,12 @@ class PyTorch(Framework):
         return [following for following, _ in node.next_functions]
 
     def saved_buffers(self, node: Any) -> Iterator[Buffer]:
-        """Read from the raw slots, since unpacking would run the user's hooks."""
+        for slot in self.saved_slots(node):
+            if is_a(data := getattr(slot, "data", None), self.module.Tensor):
+                yield from self.buffers(data)
+
+    def saved_slots(self, node: Any) -> Iterator[Any]:
+        """The raw ones, since unpacking would run the user's hooks."""
         custom = self.module._C._FunctionBase
         slots = attributes_of(custom if is_a(node, custom) else type(node))
         for name in [name for name in slots if name.startswith("_raw_saved_")]:
@@ -118,9 +130,7 @@ class PyTorch(Framework):
                 saved = slots[name].__get__(node)
             except RuntimeError:  # A backward pass has freed it.
                 continue
-            for one in saved if type(saved) is tuple else [saved]:
-                if is_a(data := getattr(one, "data", None), self.module.Tensor):
-                    yield from self.buffers(data)
+            yield from saved if type(saved) in (tuple, list) else [saved]
 
     def park_hazards(self, devices: list[int]) -> Iterator[str]:
         distributed = sys.modules.get("torch.distributed")

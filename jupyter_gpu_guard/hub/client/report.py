@@ -21,13 +21,17 @@ def holdings_of(state: State) -> tuple[Holding, ...]:
             gpu=usage.gpu,
             bytes=usage.bytes,
             basis=usage.basis,
-            state="unknown" if holder.state == "lost" else holder.state,
+            state="unknown"
+            if holder.state == "lost"
+            else "idle"
+            if holder.state == "parked"
+            else holder.state,
             idle_since=holder.idle_since,
             pids=holder.pids[:MAX_PIDS],
             is_kernel=holder.kernel is not None,
         )
         for holder in state.holders
-        if holder.kind not in ("other_user", "desktop") and holder.state != "parked"
+        if holder.kind not in ("other_user", "desktop")
         for usage in holder.usage
         if usage.gpu in reported
     ]

@@ -1,0 +1,67 @@
+"""Keeps the user's threads away from a storage between its copy and the switch to that."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from types import FrameType
+from typing import Iterator
+
+from ..protocol import RefusedError
+from ..threads import undisturbed
+
+#: A thread that one of these has started touches no tensor while the gate is closed.
+_KERNELS_OWN = {"IPython", "ipykernel", "ipykernel_launcher", "runpy", "tqdm", "zmq", "debugpy"}
+_KERNELS_OWN |= {"pydevd", "_pydevd_bundle", "_pydev_bundle", __name__.partition(".")[0]}
+#: A thread whose innermost frame is in one of these is not inside an operator of PyTorch's.
+_WAITING = {"threading", "queue", "selectors", "socket", "ssl", "concurrent", "multiprocessing"}
+_QUIET_SECONDS = 0.05
+_PATIENCE_SECONDS = 3
+
+
+def has_users_threads() -> bool:
+    return bool(_users_threads())
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """No other thread runs Python meanwhile, and none is left in the middle of an operator."""
+    with undisturbed():
+        if any(_package(frame) not in _WAITING for frame in _users_threads()):
+            _wait_for_quiet()
+        yield
+
+
+def _wait_for_quiet() -> None:
+    """An operator runs without the GIL. Once it ends, its thread waits for that, using no CPU."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        own, everyones = time.thread_time(), time.process_time()
+        # Sleeping would give up the GIL. And while we get the CPU, so does whoever else wants it.
+        while (spent := time.thread_time() - own) < _QUIET_SECONDS:
+            pass
+        if time.process_time() - everyones - spent < _QUIET_SECONDS / 10:
+            return
+    raise RefusedError("busy", "One of its threads is in the middle of a computation.")
+
+
+def _users_threads() -> list[FrameType]:
+    """The innermost frame of each."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # It would make a cycle, which keeps the callers' variables.
+    frames.pop(threading.main_thread().ident or 0, None)
+    return [frame for frame in frames.values() if not _is_kernels(frame)]
+
+
+def _is_kernels(frame: FrameType | None) -> bool:
+    starter = ""
+    while frame:
+        starter = starter if _package(frame) == "threading" else _package(frame)
+        frame = frame.f_back
+    return starter in _KERNELS_OWN
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -1,0 +1,184 @@
+"""Moves storages to host RAM and back. At every moment, each is wholly in one place."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, deque
+from contextlib import contextmanager, nullcontext
+from operator import methodcaller
+from typing import Any, Callable, Dict, Iterator, NamedTuple, Tuple
+
+from ..frameworks.pytorch import PyTorch
+from ..protocol import RefusedError
+from .census import Census
+from .copier import Copier, Span, host_buffer
+from .exclusion import alone, has_users_threads
+from .groups import LENT, Group, Groups, Segments
+
+_MIB = 2**20
+#: Memory is let go of, and the user's threads get to run, after each batch.
+_BATCH_BYTES, _BATCH_GROUPS = 1024 * _MIB, 5000
+_IN_USE = "in use by a thread"
+_MOST_TRIES, _CAREFUL_TRIES = 20, 3
+
+#: Gives the tensors and graph nodes to start a census from.
+Roots = Callable[[], "list[Any]"]
+#: A group, and where each of its storages is to go.
+_Move = Tuple[Group, Dict[int, Any]]
+
+
+class _Home(NamedTuple):
+    ordinal: int
+    #: What its return takes from the driver.
+    room: int
+    #: It keeps the storage's ``_cdata`` from being reused, and not its memory.
+    weak_reference: int
+
+
+class Mover:
+    """Only ``room_needed`` and ``home_of`` are for other threads than the main one."""
+
+    def __init__(self, pytorch: PyTorch) -> None:
+        self._pytorch = pytorch
+        self._torch = pytorch.module
+        self._homes: dict[int, _Home] = {}
+        #: Copies in host RAM whose address was lent out while they were parked.
+        self._never_freed: list[Any] = []
+
+    def home_of(self, storage: Any) -> int | None:
+        home = self._homes.get(storage._cdata)
+        return None if home is None else home.ordinal
+
+    def room_needed(self) -> Counter[int]:
+        needed: Counter[int] = Counter()
+        for ordinal, room, weak_reference in list(self._homes.values()):
+            if not self._torch.UntypedStorage._expired(weak_reference):
+                needed[ordinal] += room
+        return needed
+
+    def move_out(self, roots: Roots) -> Counter[str]:
+        """Return the bytes that stay, by the reason. After a failure, some may have moved."""
+        torch, stays = self._torch, Counter[str]()
+        with self.unobserved():
+            groups, segments = self._groups(roots, _is_on_gpu), Segments(torch)
+            moves = []
+            while groups.all:
+                group = groups.all.pop()
+                doubts = {*map(segments.doubt_about, group.storages.values()), *group.doubts}
+                if reasons := sorted(filter(None, doubts)):
+                    stays[reasons[0]] += group.bytes
+                else:
+                    moves.append((group, {k: self._on_host(s) for k, s in group.storages.items()}))
+            for group in self._move(groups, moves, to_host=True):
+                stays[_IN_USE] += group.bytes
+        return stays
+
+    def move_back(self, roots: Roots) -> None:
+        """With too little room, it raises PyTorch's error, and what is left stays parked."""
+        for attempt in range(_MOST_TRIES):
+            with self.unobserved():
+                groups = self._groups(roots, lambda storage: storage._cdata in self._homes)
+                # What a thread holds for a moment looks the same as what native code keeps.
+                careful = attempt < _CAREFUL_TRIES and has_users_threads()
+                ready = [group for group in groups.all if not (careful and group.doubts)]
+                is_all = len(ready) == len(groups.all)
+                groups.all.clear()
+                self._never_freed += [g.storages for g in ready if LENT in g.doubts]
+                # The allocator packs best when the largest come first.
+                ready.sort(key=lambda group: group.bytes)
+                if not self._move(groups, self._with_room(ready), to_host=False) and is_all:
+                    self._forget(list(self._homes))
+                    return
+            time.sleep(0.01)
+        raise RefusedError("busy", "One of its threads keeps changing the parked tensors.")
+
+    def _groups(self, roots: Roots, is_wanted: Callable[[Any], bool]) -> Groups:
+        return Groups(self._torch, Census(self._pytorch, roots()), is_wanted)
+
+    def _on_host(self, storage: Any) -> Any:
+        buffer = host_buffer(storage.nbytes())
+        return self._torch.frombuffer(buffer, dtype=self._torch.uint8).untyped_storage()
+
+    def _with_room(self, groups: list[Group]) -> list[_Move]:
+        """All of the room is taken before anything moves. It empties ``groups``."""
+        cuda, moves = self._torch.cuda, []
+        while groups:
+            group = groups.pop()
+            ordinal = self._homes[next(iter(group.storages))].ordinal
+            with cuda.device(ordinal), cuda.stream(cuda.default_stream(ordinal)):
+                targets = {
+                    key: self._torch.UntypedStorage(storage.nbytes(), device=f"cuda:{ordinal}")
+                    for key, storage in group.storages.items()
+                }
+            moves.append((group, targets))
+        return moves
+
+    def _move(self, groups: Groups, moves: list[_Move], *, to_host: bool) -> list[Group]:
+        """Return those that a thread has changed meanwhile. It empties ``moves`` as it goes."""
+        sides = (group.storages if to_host else targets for group, targets in moves)
+        ordinals = {storage.device.index for side in sides for storage in side.values()}
+        exclusive = has_users_threads()
+        changed: list[Group] = []
+        with Copier(ordinals, keeps_gil=exclusive) if moves else nullcontext() as copier:
+            while copier and (batch := _take_batch(moves)):
+                switches = {id(g): groups.switches(g, targets) for g, targets in batch}
+                with alone() if exclusive else nullcontext():
+                    ready = []
+                    for group, targets in batch:
+                        if groups.is_as_found(group):
+                            ready.append((group, targets))
+                        else:
+                            changed.append(group)
+                    pairs = [(s, to[key]) for g, to in ready for key, s in g.storages.items()]
+                    copier.copy((_span(*pair) for pair in pairs), to_host=to_host)
+                    if to_host:
+                        for source, target in pairs:
+                            self._note_home(target, source.device.index)
+                    # A loop in native code, which not even an interrupt can stop half way.
+                    calls = [switch for group, _ in ready for switch in switches[id(group)]]
+                    deque(map(methodcaller("__call__"), calls), 0)
+                    if not to_host:
+                        self._forget([source._cdata for source, _ in pairs])
+        return changed
+
+    def _note_home(self, storage: Any, ordinal: int) -> None:
+        room = _room_for(storage.nbytes())
+        self._homes[storage._cdata] = _Home(ordinal, room, storage._weak_ref())
+
+    def _forget(self, keys: list[int]) -> None:
+        for key in keys:
+            self._torch.UntypedStorage._free_weak_ref(self._homes.pop(key).weak_reference)
+
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """By the user's modes and subclasses, and by autograd."""
+        native = self._torch._C
+        with native.DisableTorchFunction(), native._DisableTorchDispatch(), self._torch.no_grad():
+            yield
+
+
+def _is_on_gpu(storage: Any) -> bool:
+    return bool(storage.device.type == "cuda" and storage.nbytes() and storage.data_ptr())
+
+
+def _span(source: Any, target: Any) -> Span:
+    on_gpu, on_host = (source, target) if source.device.type == "cuda" else (target, source)
+    return Span(on_gpu.device.index, on_gpu.data_ptr(), on_host.data_ptr(), source.nbytes())
+
+
+def _take_batch(moves: list[_Move]) -> list[_Move]:
+    batch: list[_Move] = []
+    size = 0
+    while moves and size < _BATCH_BYTES and len(batch) < _BATCH_GROUPS:
+        batch.append(moves.pop())
+        size += batch[-1][0].bytes
+    return batch
+
+
+def _room_for(size: int) -> int:
+    """Its share of a segment, if the allocator fills that with others of its size."""
+    size += -size % 512
+    segment = (
+        2 * _MIB if size <= _MIB else 20 * _MIB if size < 10 * _MIB else size + -size % (2 * _MIB)
+    )
+    return segment // (segment // size)

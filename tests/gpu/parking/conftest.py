@@ -1,0 +1,64 @@
+import ast
+import os
+from pathlib import Path
+
+import pytest
+from gpu.cells import PYTORCH
+from gpu.conftest import SIMULATED, kernel_python, require
+from gpu.simulated.kernelspec import environment
+from support.kernel import Kernel, python_with
+
+from jupyter_gpu_guard.simulator import Simulator
+from jupyter_gpu_guard.units import GIB
+
+HELPERS = Path(__file__).with_name("in_kernel.py").read_text()
+_CHOSEN = not SIMULATED or "GPU_GUARD_FRAMEWORKS_PYTHON" in os.environ
+
+
+class TorchKernel(Kernel):
+    def get(self, expression):
+        """Also while it is parked."""
+        self.run(f"# without GPU\nopen('value', 'w').write(repr({expression}));")
+        return ast.literal_eval((self.directory / "value").read_text())
+
+    def try_park(self):
+        assert self.ask("close_gate", method="tensors")["status"] == "ok"
+        reply = self.ask("park_tensors")
+        if reply["status"] != "ok":
+            self.resume()
+        return reply
+
+    def park(self):
+        """The bytes that stay, by the reason."""
+        reply = self.try_park()
+        assert (reply["status"], reply.get("trouble")) == ("ok", None), reply
+        return reply["stays"]
+
+    def resume(self):
+        assert self.ask("open_gate") == {"status": "ok"}
+
+
+@pytest.fixture(scope="module", params=["installed"] if _CHOSEN else ["newest", "oldest"])
+def torch_kernel(request, tmp_path_factory):
+    require(PYTORCH)
+    directory = tmp_path_factory.mktemp("kernel")
+    python = python_with("oldest-pytorch") if request.param == "oldest" else kernel_python()
+    simulator = Simulator(directory / "gpu", gpu_bytes=[11 * GIB] * 2) if SIMULATED else None
+    variables = simulator.environment() if simulator else {}
+    if simulator:
+        variables |= environment(variables["LD_LIBRARY_PATH"], python)
+    kernel = TorchKernel(directory, variables, python)
+    kernel.simulator = simulator
+    kernel.install()
+    yield kernel
+    kernel.client.stop_channels()
+    kernel.manager.shutdown_kernel()
+
+
+@pytest.fixture
+def kernel(torch_kernel):
+    """It has the names of ``in_kernel.py``, and nothing on the GPU."""
+    torch_kernel.resume()
+    torch_kernel.run(f"get_ipython().reset(new_session=False)\n{HELPERS}\nfilled(1);")
+    torch_kernel.ask("drop", history=True)
+    return torch_kernel

@@ -1,0 +1,136 @@
+"""Every tensor leaves the GPU, and is the same while it is away and after it is back."""
+
+import pytest
+
+from jupyter_gpu_guard.units import MIB
+
+
+def round_trip(kernel):
+    before, homes = kernel.get("facts(tensors)"), kernel.get("places(tensors)")
+    assert kernel.park() == {}
+    assert kernel.get("(reserved(), places(tensors))") == (0, ["cpu"])
+    assert kernel.get("facts(tensors)") == before
+    kernel.resume()
+    assert kernel.get("(facts(tensors), places(tensors))") == (before, homes)
+
+
+def reads_graphs(kernel):
+    return kernel.get("hasattr(torch._C._autograd.SavedTensor, 'data')")
+
+
+def test_each_kind_of_tensor_and_the_random_state(kernel):
+    kernel.run("tensors = [make() for make in NEW]")
+    state = "(torch.get_rng_state().tolist(), torch.cuda.get_rng_state().tolist())"
+    before = kernel.get(state)
+    round_trip(kernel)
+    assert kernel.get(state) == before
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_tensors_that_share_memory_at_random(kernel, seed):
+    kernel.run(f"tensors = random_heap({seed})")
+    round_trip(kernel)
+
+
+def test_the_users_modes_see_nothing_of_it(kernel):
+    kernel.run("""
+from torch.utils._python_dispatch import TorchDispatchMode
+tensors, seen = [filled(5)], []
+class Watcher(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        seen.append(function)
+        return function(*args, **kwargs or {})
+modes = [torch.inference_mode(), torch.device("meta"), Watcher()]
+for mode in modes: mode.__enter__()""")
+    try:
+        assert kernel.park() == {}
+        kernel.resume()
+    finally:
+        kernel.run("for mode in reversed(modes): mode.__exit__(None, None, None)")
+    assert kernel.get("(seen, places(tensors), tensors[0].is_inference())") == (
+        [],
+        ["cuda:0"],
+        False,
+    )
+
+
+def test_a_graph_from_before_still_leads_to_its_leaves(kernel):
+    kernel.run("""
+weight, hooked = filled(2**20).requires_grad_(), []
+loss = (weight * filled(2**20)).exp().sum()
+torch.autograd.graph.get_gradient_edge(weight).node.register_hook(lambda *_: hooked.append(1));""")
+    stays = kernel.park()
+    if reads_graphs(kernel):
+        assert (stays, kernel.get("reserved()")) == ({}, 0)
+    kernel.resume()
+
+    kernel.run("(gradient,) = torch.autograd.grad(loss, weight, retain_graph=True)")
+    kernel.run("loss.backward(inputs=[weight]); weight.sum().backward()")
+    assert kernel.get("(places([gradient, weight.grad]), hooked)") == (["cuda:0"], [1, 1])
+
+
+def test_what_only_a_traceback_holds(kernel):
+    kernel.attempt("def train():\n    batch = filled(2**22); raise KeyError\ntrain()")
+    assert kernel.park() == {}
+    assert kernel.get("reserved()") == 0
+    kernel.resume()
+    batch = "__import__('sys').last_traceback.tb_next.tb_next.tb_frame.f_locals['batch']"
+    assert kernel.get(f"places([{batch}])") == ["cuda:0"]
+
+
+def test_a_small_tensor_no_longer_keeps_a_large_segment(kernel):
+    kernel.run("torch.empty(2**28, device='cuda'); tensors = [filled(2**21)]")
+    kernel.ask("release")
+    assert kernel.get("reserved()") >= 1024 * MIB
+    round_trip(kernel)
+    assert kernel.get("reserved()") <= 22 * MIB
+
+
+def test_writes_and_views_made_while_parked_come_back_and_snapshots_do_not(kernel):
+    kernel.run("weight = torch.ones(4).cuda(); layer = torch.nn.Linear(2, 2).cuda()")
+    kernel.park()
+    kernel.run("""# without GPU
+snapshots = [weight.cpu(), weight.detach().to("cpu"), weight.numpy()]
+view = weight[2:]; view += 1
+layer.cpu();""")
+    for write in ("weight.cuda()", "weight.to('cuda')", "weight.numpy()[0] = 5"):
+        error = kernel.attempt(f"# without GPU\n{write}")["evalue"]
+        assert "parked" in error or "read-only" in error
+    kernel.resume()
+
+    kernel.run("view.copy_(torch.tensor([2.0, 3.0]));")
+    assert kernel.get("weight.tolist()") == [1, 1, 2, 3]
+    assert kernel.get("[one.tolist() for one in snapshots]") == [[1] * 4] * 3
+    assert kernel.get("places([*snapshots[:2], layer.weight])") == ["cpu"]
+    assert not kernel.get("vars(torch.Tensor).keys() & {'cpu', 'cuda', 'to', 'numpy'} or None")
+
+
+def test_an_address_that_is_lent_while_parked_stays_valid(kernel):
+    kernel.run("weight = torch.ones(2**20).cuda()")
+    kernel.park()
+    kernel.run("# without GPU\nimport numpy; borrowed = numpy.from_dlpack(weight)")
+    kernel.resume()
+    assert kernel.get("(places([weight]), float(borrowed.sum()))") == (["cuda:0"], 2**20)
+
+
+def test_a_thread_that_writes_throughout_loses_nothing(kernel):
+    kernel.run("""
+import threading
+log, stop, count = torch.zeros(2**23, dtype=torch.int32).cuda(), threading.Event(), 0
+def write():
+    global count
+    while not stop.wait(0.001):
+        count += 1
+        log.data[count * 101 : count * 101 + 1].copy_(torch.tensor([count], dtype=torch.int32))
+writer = threading.Thread(target=write); writer.start()""")
+    moved = 0
+    try:
+        for _ in range(30):
+            moved += kernel.try_park().get("stays") == {}
+            kernel.resume()
+            if moved == 3:
+                break
+    finally:
+        kernel.run("# without GPU\nstop.set(); writer.join()")
+    assert moved == 3
+    assert kernel.get("log.cpu()[: 101 * count + 1 : 101].tolist() == list(range(count + 1))")

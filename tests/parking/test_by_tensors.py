@@ -1,0 +1,161 @@
+"""Parking by tensors as a server offers it. ``tests/gpu/parking`` has the real PyTorch."""
+
+import signal
+
+import pytest
+from jupyter_client import BlockingKernelClient
+from support.cells import CONTEXT, take
+from support.parking import parkable, parked
+from support.waiting import eventually
+
+from jupyter_gpu_guard.simulator import Simulator
+from jupyter_gpu_guard.units import GIB
+
+
+@pytest.fixture
+def server(share_server):
+    return share_server()
+
+
+def stuck(server, then="pass"):
+    """A parked notebook whose 6 GiB have been taken by another."""
+    notebook, holder = parked(server, "A.ipynb", 4, f"{take('extra', 2)}\n{then}")
+    server.notebook("B.ipynb").run(take("rival", 6))
+    return notebook, holder
+
+
+def test_it_needs_no_consent_and_the_next_cell_resumes_it(server):
+    notebook, holder = parkable(server, "A.ipynb", 3)
+    assert holder["kernel"]["park_methods"] == ["tensors"]
+    assert holder["memory"]["movable_bytes"] == 3 * GIB
+
+    outcome = server.do(holder, "park")
+
+    assert outcome["message"] == "Parked A.ipynb. That freed 3 GiB. The CUDA context stays."
+    row = server.holder("A.ipynb", state="parked")
+    assert (row["bytes"], row["kernel"]["parked_by"]) == (CONTEXT, "tensors")
+    assert [need["bytes"] for need in row["kernel"]["resume_needs"]] == [3 * GIB]
+    assert notebook.value("(model.item(), str(model.device))") == (7, "cuda:0")
+    assert server.holder("A.ipynb", state="idle")["bytes"] == 3 * GIB + CONTEXT
+    assert server.act(holder, "park", method="driver").json()["reason"] == "not_allowed"
+
+
+def test_with_no_method_it_is_the_drivers_where_that_is_on_and_works(share_server):
+    server = share_server("--GpuGuard.allow_park=True")
+    notebook, holder = parkable(server, "A.ipynb", 1)
+    for body, method in (({}, "driver"), ({"method": "tensors"}, "tensors")):
+        server.do(server.holder("A.ipynb", state="idle"), "park", **body)
+        assert server.holder("A.ipynb", state="parked")["kernel"]["parked_by"] == method
+        notebook.run("pass")
+    assert server.act(holder, "park", method="swap").status_code == 400
+
+
+def test_only_the_servers_setting_forbids_it(share_server):
+    server = share_server("--GpuGuard.allow_park=False")
+    server.notebook("A.ipynb").run(take("model", 1))
+    holder = server.holder("A.ipynb", lambda holder: "release" in holder["actions"])
+    assert "park" not in holder["actions"]
+    assert server.act(holder, "park", method="tensors").json()["reason"] == "not_allowed"
+
+
+def test_it_is_not_offered_where_the_context_blocks_the_gpu(start_server, tmp_path):
+    simulator = Simulator(tmp_path / "gpu")
+    simulator.set_exclusive()
+    server = start_server(simulator)
+    server.notebook("A.ipynb").run(take("model", 1))
+    holder = server.holder("A.ipynb", lambda holder: "release" in holder["actions"])
+    assert "park" not in holder["actions"]
+    assert "one process at a time" in server.act(holder, "park", method="tensors").json()["message"]
+
+
+def test_it_is_not_offered_with_unified_memory(start_server, tmp_path):
+    server = start_server(Simulator(tmp_path / "gpu", unified=True))
+    server.notebook("A.ipynb").run(take("model", 0.1))
+    holder = server.holder("A.ipynb", lambda holder: "release" in holder["actions"])
+    assert server.act(holder, "park", method="tensors").json()["reason"] == "unsafe"
+
+
+def test_the_idle_policy_uses_it_where_the_driver_cannot_park(start_server, tmp_path):
+    policy = ("allow_park=True", "idle_timeout=1", "idle_action=park", "idle_grace=0")
+    old_driver = Simulator(tmp_path / "gpu", driver_version="550.163.01")
+    server = start_server(old_driver, *(f"--GpuGuard.{setting}" for setting in policy))
+    server.notebook("A.ipynb").run(take("model", 1))
+    assert server.holder("A.ipynb", state="parked")["kernel"]["parked_by"] == "tensors"
+
+
+def test_another_library_on_the_gpu_refuses_it(server):
+    server.notebook("A.ipynb").run(f"{take('model', 1)}\nimport cupy")
+    holder = server.holder("A.ipynb", lambda holder: "release" in holder["actions"])
+    refusal = server.act(holder, "park", method="tensors").json()
+    assert (refusal["reason"], "CuPy" in refusal["message"]) == ("unsafe", True)
+
+
+def test_more_than_the_hosts_ram_is_refused(start_server, tmp_path):
+    server = start_server(Simulator(tmp_path / "huge", gpu_bytes=[10_000 * GIB]))
+    notebook, holder = parkable(server, "A.ipynb", 9_000)
+    assert server.act(holder, "park").json()["reason"] == "no_host_memory"
+    assert notebook.value("str(model.device)") == "cuda:0"
+
+
+def test_without_room_a_drop_lets_the_waiting_cell_run(server):
+    notebook, holder = stuck(server)
+    cell = notebook.start("model.item()")
+    eventually(lambda: server.waiting() == ["A.ipynb"])
+    names = [variable["name"] for variable in server.get(f"holders/{holder['id']}")["variables"]]
+    assert names == ["model", "extra"]
+    cost = server.do(holder, "drop", names=["extra"], dry_run=True)
+    assert (cost["freed_bytes"], "2 GiB less to resume" in cost["message"]) == (0, True)
+
+    server.do(holder, "drop", names=["extra"])
+
+    assert notebook.wait(cell).result == "7"
+
+
+def test_without_room_one_cell_can_run_without_the_gpu(server):
+    notebook, _ = stuck(server)
+    route = f"kernels/{notebook.kernel_id}/run-parked"
+    assert server.request("POST", route).status_code == 409
+    first, second = notebook.start("model.item(), str(model.device)"), notebook.start("runs")
+    eventually(lambda: (notebook.info()["wait"] or {}).get("may_run_parked"))
+
+    assert server.request("POST", route).ok
+
+    assert notebook.wait(first).result == "(7, 'cpu')"
+    eventually(lambda: (notebook.info()["wait"] or {}).get("cell_waits"))
+    notebook.interrupt()
+    assert notebook.wait(second).status == "error"
+    notebook.run("# Without GPU\ndel extra")
+    assert notebook.value("str(model.device)") == "cuda:0"
+
+
+def test_it_resumes_by_itself_when_its_server_hangs(start_server, simulator, connect_to):
+    server = start_server(simulator)
+    notebook, _ = parked(server, "A.ipynb", 6)
+    client = connect_to(server, notebook)
+
+    def attempt():
+        code = "assert (model.item(), str(model.device)) == (7, 'cuda:0')"
+        return client.execute(code, reply=True, timeout=60)["content"]
+
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        with simulator.occupied(6 * GIB):
+            assert "GPU Guard is not answering. There is no room" in attempt()["evalue"]
+        assert attempt()["status"] == "ok"
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    assert server.holder("A.ipynb", state="idle")["bytes"] == 6 * GIB + CONTEXT
+
+
+@pytest.fixture
+def connect_to():
+    """A client that goes past the server."""
+    client = BlockingKernelClient()
+
+    def connect(server, notebook):
+        client.load_connection_file(server.home / "runtime" / f"kernel-{notebook.kernel_id}.json")
+        client.start_channels(hb=False)
+        return client
+
+    yield connect
+    client.stop_channels()
