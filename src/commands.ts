@@ -17,6 +17,8 @@ export const CommandIDs = {
   /** `{holder}` */
   restartToGrow: 'gpu-guard:restart-to-grow',
   releaseAll: 'gpu-guard:release-all',
+  parkByDriver: 'gpu-guard:park-by-driver',
+  runParked: 'gpu-guard:run-parked',
   allowPark: 'gpu-guard:allow-park',
   /** `{document}`, and `{gpus}` to choose without the dialog. */
   chooseGpus: 'gpu-guard:choose-gpus',

@@ -29,7 +29,7 @@ export function memoryOn(
   if (!memory?.by_gpu.length || !gpu) {
     return memory;
   }
-  const none = { cache_bytes: 0, live_bytes: 0, releasable_bytes: 0 };
+  const none = { cache_bytes: 0, live_bytes: 0, releasable_bytes: 0, movable_bytes: 0 };
   return memory.by_gpu.find(part => part.gpu === gpu) ?? none;
 }
 
@@ -55,17 +55,31 @@ export function isSpared({ kernel }: Holder): boolean {
   return !!kernel && (kernel.pinned || kernel.serving || kernel.cell_waits);
 }
 
-/** The server's actions, and Park where only the user's consent is missing. */
-export function offeredActions(holder: Holder, preferences: Preferences | null): Action[] {
-  const mayConsent =
-    preferences && !preferences.allow_park && !preferences.locked.includes('allow_park');
-  const parkable =
+export function movesTensors({ kernel }: Holder): boolean {
+  return !!kernel?.park_methods.includes('tensors');
+}
+
+/** Whether the driver could park it, if need be once the user has consented. */
+export function driverCouldPark(holder: Holder, preferences: Preferences | null): boolean {
+  const { kernel } = holder;
+  const isOpen =
+    preferences && (preferences.allow_park || !preferences.locked.includes('allow_park'));
+  return !!(
+    isOpen &&
     isIdleKernel(holder) &&
     holder.bytes &&
-    holder.kernel &&
-    !holder.kernel.park_refusal &&
-    !holder.kernel.cell_waits;
-  return mayConsent && parkable ? [...holder.actions, 'park'] : holder.actions;
+    kernel &&
+    !kernel.park_refusal &&
+    !kernel.cell_waits
+  );
+}
+
+/** The server's actions, and Park where only the user's consent is missing. */
+export function offeredActions(holder: Holder, preferences: Preferences | null): Action[] {
+  const lacksConsent = !preferences?.allow_park && driverCouldPark(holder, preferences);
+  return lacksConsent && !holder.actions.includes('park')
+    ? [...holder.actions, 'park']
+    : holder.actions;
 }
 
 function isSizeable({ bytes }: Holder): boolean {
@@ -87,9 +101,12 @@ export function suggestedActions(
   const children = holder.jobs.flatMap(job => job.usage);
   const mostlyChildren = 2 * sum(children.map(usage => usage.bytes)) >= (holder.bytes ?? Infinity);
   const inTheWay = holder.kind === 'leftover' || (holder.state === 'idle' && isSizeable(holder));
+  const memory = memoryOn(holder, gpu);
+  const released = memory?.releasable_bytes ?? 0;
+  const beyondRelease = movesTensors(holder) ? (memory?.movable_bytes ?? 0) - released : null;
   const helps: Partial<Record<Action, boolean>> = {
     release: releaseWouldHelp(holder, gpu),
-    park: inTheWay,
+    park: beyondRelease === null ? inTheWay : beyondRelease >= NOTICEABLE_BYTES,
     resume: true,
     ask: true,
     restart: (inTheWay && holder.usage.length > 0) || holder.state === 'lost',
@@ -98,7 +115,9 @@ export function suggestedActions(
   const offered = offeredActions(holder, preferences);
   const among = (actions: Action[]) =>
     actions.filter(action => helps[action] && offered.includes(action));
-  const gentle = among(LOSSLESS_ACTIONS);
+  // Moving tensors risks no more than Release does, so it leads where it frees twice as much.
+  const parkLeads = beyondRelease !== null && beyondRelease >= released;
+  const gentle = among(parkLeads ? ['park', 'release'] : LOSSLESS_ACTIONS);
   return gentle.length
     ? gentle
     : among(mostlyChildren ? ['end', 'restart'] : ['restart', 'end']).slice(0, 1);

@@ -76,6 +76,7 @@ test("Park gives TensorFlow's pool to the next notebook", async ({ lab }) => {
     await expect(lab.row('next.ipynb')).toContainText('idle');
     await lab.choose('next.ipynb', 'Restart to Grow on Demand…');
     await button(lab.dialog, 'Restart').click();
+    await expect(lab.toast('Restarted next.ipynb')).toBeVisible();
     await expect(lab.row('next.ipynb')).toBeHidden();
     await lab.ready('next.ipynb');
     await next.run(0);

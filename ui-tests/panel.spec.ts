@@ -78,7 +78,7 @@ test('whatever loses work asks first, and all of it works by keyboard', async ({
   });
 
   await test.step('the focus stays on the row when its button goes', async () => {
-    for (const next of ['a.ipynb', 'Actions on a.ipynb', 'Release ~1 GiB']) {
+    for (const next of ['a.ipynb', 'Actions on a.ipynb', /^Park/, 'Release ~1 GiB']) {
       await page.keyboard.press('Tab');
       await expect(button(row, next)).toBeFocused();
     }

@@ -1,27 +1,27 @@
 import { expect, test } from './support/fixtures';
-import { button, hold } from './support/lab';
+import { allocate, button, hold } from './support/lab';
 import { GIB, MIB } from './support/machine';
 
-test('two notebooks take turns on one GPU, and lose nothing', async ({ lab, machine }) => {
+test('two notebooks share one GPU by parking, and lose nothing', async ({ lab, machine }) => {
   const a = await lab.notebook('a.ipynb', [
-    `${hold(9)}\nmodel.fill_(7)\nruns = 0`,
-    'runs += 1\nprint(model[0:1].item(), runs)'
+    `${hold(7)}\nmodel.fill_(7)\n${allocate('extra', 2)}\nruns = 0`,
+    'runs += 1\nprint(model[0:1].item(), model.device, runs)'
   ]);
   await a.run(0);
   await lab.showPanel();
 
-  await test.step('the first Park states the risk', async () => {
-    await button(lab.row('a.ipynb'), 'Park').click();
-    await expect(lab.dialog).toContainText('never been run on real hardware');
-    await button(lab.dialog, 'Turn On Parking').click();
+  await test.step('Park comes first, and asks nothing', async () => {
+    await expect(lab.row('a.ipynb').locator('.jp-GpuGuard-button').first()).toHaveText(/^Park/);
+    await button(lab.row('a.ipynb'), 'Park ~9 GiB').click();
     await expect(lab.row('a.ipynb')).toContainText(/parked in host RAM.*free to resume/);
+    await expect(lab.row('a.ipynb')).toContainText('The CUDA context stays.');
     await expect(a.figure).toHaveText('Parked');
-    expect(await machine.usedBytes()).toBe(0);
+    expect(await machine.usedBytes()).toBe(300 * MIB);
   });
 
   const b = await lab.notebook('b.ipynb', [hold(9)]);
   await b.run(0);
-  expect(await machine.usedBytes()).toBe(9 * GIB + 300 * MIB);
+  expect(await machine.usedBytes()).toBe(9 * GIB + 600 * MIB);
 
   await test.step('an interrupt ends the wait and leaves it parked', async () => {
     await a.start(1);
@@ -31,19 +31,33 @@ test('two notebooks take turns on one GPU, and lose nothing', async ({ lab, mach
     await expect(a.figure).toHaveText('Parked');
   });
 
+  await test.step('without room, a cell can read the tensors and a variable can be dropped', async () => {
+    await a.start(1);
+    await button(a.cell(1), 'Run without the GPU').click();
+    await expect(a.output(1)).toHaveText('7 cpu 1');
+    await button(lab.row('a.ipynb'), 'Details of a.ipynb').click();
+    await button(lab.row('a.ipynb'), /^Drop extra/).click();
+    await button(lab.dialog, 'Drop').click();
+    await expect(lab.row('a.ipynb')).toContainText('7 GiB');
+  });
+
   await a.start(1);
   await expect(a.banners).toContainText('b.ipynb holds 9.3 of 11 GiB');
   await lab.expectAccessible();
   await button(a.banners, 'Park b.ipynb').click();
-  await expect(a.output(1)).toHaveText('7 1');
+  await expect(a.output(1)).toHaveText('7 cuda:0 2');
   await expect(a.banners).toHaveCount(0);
 
-  await test.step('Resume is offered only where there is room', async () => {
+  await test.step("the driver's parking states its risk, and Resume needs room", async () => {
     await expect(lab.row('b.ipynb')).toContainText('parked');
     await expect(button(lab.row('b.ipynb'), 'Resume')).toBeHidden();
-    await button(lab.row('a.ipynb'), 'Park').click();
+    await expect(lab.row('a.ipynb')).toContainText('idle');
+    await lab.choose('a.ipynb', 'Park with the Driver');
+    await expect(lab.dialog).toContainText('never been run on real hardware');
+    await button(lab.dialog, 'Turn On Parking').click();
     await button(lab.row('b.ipynb'), 'Resume').click();
     await expect(b.figure).toHaveText('9.3 GiB');
+    expect(await machine.usedBytes()).toBe(9 * GIB + 300 * MIB);
   });
 });
 

@@ -3,7 +3,7 @@ import type { ReadonlyPartialJSONObject as Args } from '@lumino/coreutils';
 import type { Action, ActionRequest, Holder } from '../api/types';
 import { actionCommand, CommandIDs } from '../commands';
 import { formatBytes } from '../format';
-import { releaseWouldHelp } from '../holders';
+import { movesTensors, releaseWouldHelp } from '../holders';
 import type { IHost } from '../host';
 import { attempt } from '../notify';
 import { askToAllowPark } from './parking';
@@ -18,10 +18,10 @@ export interface IActionCommand {
   underWay: (label: string) => string;
   /** It loses work, so its cost is shown first, above a button with this label. */
   accept?: string;
-  /** What to drop or to end. */
+  /** What to drop or to end, or how to park. */
   choose?: (holder: Holder, args: Args) => ActionRequest;
   /** The last step before it, which resolves to whether to go on. */
-  prepare?: (holder: Holder) => Promise<boolean>;
+  prepare?: (holder: Holder, request: ActionRequest) => Promise<boolean>;
 }
 
 /** The words and the questions of each action, by command id. */
@@ -34,6 +34,20 @@ export function actionCommands(host: IHost): Record<string, IActionCommand> {
     underWay: label => trans.__('Restarting %1…', label),
     accept: trans.__('Restart')
   };
+  const park: IActionCommand = {
+    action: 'park',
+    label: holder =>
+      movesTensors(holder) && holder.memory
+        ? trans.__('Park ~%1', formatBytes(holder.memory.movable_bytes, trans))
+        : trans.__('Park'),
+    labelForCurrent: trans.__('Park This Kernel'),
+    caption: trans.__('Move its GPU memory to host RAM until a cell runs. Variables stay.'),
+    underWay: label => trans.__('Parking %1…', label),
+    choose: (holder, { method = movesTensors(holder) ? 'tensors' : null }) =>
+      method ? { method: method as ActionRequest['method'] } : {},
+    prepare: async (_, { method }) =>
+      method === 'tensors' || !!model.preferences?.allow_park || askToAllowPark(host)
+  };
   return {
     [actionCommand('release')]: {
       action: 'release',
@@ -45,13 +59,13 @@ export function actionCommands(host: IHost): Record<string, IActionCommand> {
       caption: trans.__('Give cached and unreachable GPU memory back. Variables stay.'),
       underWay: label => trans.__('Releasing %1…', label)
     },
-    [actionCommand('park')]: {
-      action: 'park',
-      label: () => trans.__('Park'),
-      labelForCurrent: trans.__('Park This Kernel'),
-      caption: trans.__('Move all of its GPU memory to host RAM until a cell runs.'),
-      underWay: label => trans.__('Parking %1…', label),
-      prepare: async () => model.preferences?.allow_park || askToAllowPark(host)
+    [actionCommand('park')]: park,
+    [CommandIDs.parkByDriver]: {
+      ...park,
+      label: () => trans.__('Park with the Driver'),
+      labelForCurrent: trans.__('Park This Kernel with the Driver'),
+      caption: trans.__('Move all of its GPU memory to host RAM, with its CUDA context.'),
+      choose: () => ({ method: 'driver' })
     },
     [actionCommand('resume')]: {
       action: 'resume',

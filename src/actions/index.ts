@@ -118,7 +118,7 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
     });
 
     commands.addCommand(CommandIDs.allowPark, {
-      label: trans.__('Allow Parking (Experimental)'),
+      label: trans.__("Allow the Driver's Parking (Experimental)"),
       isEnabled: () => model.preferences?.locked.includes('allow_park') === false,
       isToggled: () => !!model.preferences?.allow_park,
       execute: () =>

@@ -7,7 +7,7 @@ import { ask } from './confirm';
 
 const PROOF_POLL_MS = 500;
 
-/** State the risk of parking, and turn it on if the user agrees. Resolves to whether it is on. */
+/** State the risk of the driver's parking, and turn it on if the user agrees. Resolves to whether it is on. */
 export async function askToAllowPark(host: IHost, occasion?: string): Promise<boolean> {
   const { model, trans } = host;
   if (!(await attempt(model.refreshPreferences(), trans))) {
@@ -18,12 +18,12 @@ export async function askToAllowPark(host: IHost, occasion?: string): Promise<bo
     return true;
   }
   const { button } = await ask({
-    title: trans.__('Turn on parking?'),
+    title: trans.__("Turn on the driver's parking?"),
     accept: trans.__('Turn On Parking'),
     paragraphs: [
       occasion,
       trans.__(
-        "Parking moves all of a kernel's GPU memory to host RAM, and back when you next run a cell. Its variables stay."
+        "NVIDIA's driver can move all of a kernel's GPU memory to host RAM, whatever its framework, and back when you next run a cell. Its variables stay."
       ),
       trans.__(
         'It is experimental and has never been run on real hardware. If a restore fails, the kernel and its variables are lost. That can happen when another program takes GPU memory during the restore, or in an unsafe case that GPU Guard does not detect. Save what you cannot compute again.'

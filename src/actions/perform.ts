@@ -29,7 +29,7 @@ export async function perform(
       const request = accept
         ? await confirmCost({ action, holder, choice, accept, news }, host)
         : choice;
-      if (!request || (prepare && !(await prepare(holder)))) {
+      if (!request || (prepare && !(await prepare(holder, request)))) {
         return false;
       }
       id = notify(underWay(holder.label), 'in-progress', trans);

@@ -94,6 +94,10 @@ export class Client {
     return this.request('DELETE', `kernels/${encode(kernelId)}/wait`);
   }
 
+  runParked(kernelId: string): Promise<Kernel> {
+    return this.request('POST', `kernels/${encode(kernelId)}/run-parked`);
+  }
+
   explainOutput(kernelId: string, output: CellOutput): Promise<{ diagnosis: Finding | null }> {
     return this.request('POST', `kernels/${encode(kernelId)}/output`, output);
   }

@@ -36,7 +36,7 @@ export function offerRemedy(
           apply: async () => (await offer.apply()) && !cell.isDisposed && document.run([cell])
         }
       : offer;
-  const { holder, gpu, names, history, pids, also } = remedy;
+  const { holder, gpu, names, history, pids, method, also } = remedy;
 
   if (also.length) {
     const steps = [...also, { ...remedy, also: [] }];
@@ -80,7 +80,11 @@ export function offerRemedy(
     case 'restart':
     case 'shutdown':
     case 'end': {
-      const offer = run(actionCommand(remedy.kind), pids?.length ? { holder, pids } : { holder });
+      const offer = run(actionCommand(remedy.kind), {
+        holder,
+        ...(pids.length ? { pids } : {}),
+        ...(method && { method })
+      });
       return isOwn && remedy.kind !== 'end' ? offer : andRunAgain(offer);
     }
     default:

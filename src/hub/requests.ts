@@ -4,6 +4,7 @@ import { PageConfig } from '@jupyterlab/coreutils';
 import { askToAllowPark } from '../actions/parking';
 import type { Answered, Outcome } from '../api/types';
 import { formatGpu } from '../format';
+import { movesTensors } from '../holders';
 import type { IHost } from '../host';
 import { attempt, notify } from '../notify';
 
@@ -65,7 +66,8 @@ export class RequestNotices {
 
   private async _answer(request: MemoryRequest, answer: Choice): Promise<void> {
     const { model, trans } = this._host;
-    if (answer !== 'park' || model.preferences?.allow_park || (await askToAllowPark(this._host))) {
+    const canPark = model.preferences?.allow_park || model.state?.holders.some(movesTensors);
+    if (answer !== 'park' || canPark || (await askToAllowPark(this._host))) {
       const answering = model.client.request<Outcome>('POST', `requests/${request.id}`, { answer });
       await attempt(
         answering.then(({ message }) => notify(message, 'success', trans)),

@@ -7,6 +7,7 @@ import type { Holder, HolderDetails, Part } from '../api/types';
 import { actionCommand } from '../commands';
 import { IconButton } from '../components/buttons';
 import { formatBytes, formatFacts } from '../format';
+import { movesTensors } from '../holders';
 import { useHost } from '../host';
 import { describeError } from '../notify';
 
@@ -69,6 +70,18 @@ function partNames(trans: TranslationBundle): Record<Part['kind'], string> {
   };
 }
 
+function aboutParking(holder: Holder, trans: TranslationBundle): string[] {
+  const { kernel, memory } = holder;
+  if (movesTensors(holder)) {
+    return [trans.__("Park moves PyTorch's tensors to host RAM. The CUDA context stays.")];
+  }
+  const reasons = [
+    memory?.frameworks.includes('pytorch') && kernel?.tensors_refusal,
+    kernel?.park_refusal
+  ];
+  return [...new Set(reasons.filter(reason => typeof reason === 'string'))];
+}
+
 interface IDetailsProps {
   holder: Holder;
   /** The GPU that its row is listed under. */
@@ -80,7 +93,6 @@ interface IDetailsProps {
 export function Details({ holder, gpu, acting }: IDetailsProps): JSX.Element {
   const { trans } = useHost();
   const details = useDetails(holder, acting);
-  const { kernel } = holder;
   const names = partNames(trans);
   const figures: [string, number | null | undefined][] = [
     [trans.__('On all GPUs'), holder.usage.length > 1 ? holder.bytes : null],
@@ -115,7 +127,11 @@ export function Details({ holder, gpu, acting }: IDetailsProps): JSX.Element {
           <Processes holder={holder} details={details} acting={acting} />
         </>
       )}
-      {kernel?.park_refusal && <p className="jp-GpuGuard-muted">{kernel.park_refusal}</p>}
+      {aboutParking(holder, trans).map(text => (
+        <p key={text} className="jp-GpuGuard-muted">
+          {text}
+        </p>
+      ))}
     </div>
   );
 }

@@ -7,7 +7,14 @@ import { actionCommand, CommandIDs } from '../commands';
 import { Buttons, IconButton, TextButton, Toggle } from '../components/buttons';
 import { openMenu } from '../components/menu';
 import { BETWEEN_FACTS, formatUsage } from '../format';
-import { LOSSLESS_ACTIONS, offeredActions, suggestedActions, summarize } from '../holders';
+import {
+  driverCouldPark,
+  LOSSLESS_ACTIONS,
+  movesTensors,
+  offeredActions,
+  suggestedActions,
+  summarize
+} from '../holders';
 import { useHost } from '../host';
 import { Details } from './details';
 
@@ -36,8 +43,9 @@ function menuItems(holder: Holder, preferences: Preferences | null): Menu.IItemO
     actions.filter(action => offered.includes(action)).map(actionCommand);
   const { kernel, memory } = holder;
   const mayGrow = offered.includes('restart') && memory?.preallocated && !kernel?.grow_on_demand;
+  const hasBothMethods = movesTensors(holder) && driverCouldPark(holder, preferences);
   const groups = [
-    commandsOf(LOSSLESS_ACTIONS),
+    [...commandsOf(LOSSLESS_ACTIONS), ...(hasBothMethods ? [CommandIDs.parkByDriver] : [])],
     kernel ? [CommandIDs.pin] : [],
     [...(mayGrow ? [CommandIDs.restartToGrow] : []), ...commandsOf(['restart', 'shutdown', 'end'])]
   ];
@@ -100,6 +108,7 @@ const Row = memo(function Row(props: IDrawnProps) {
           )}
         </div>
         {holder.note && <p className="jp-GpuGuard-muted">{holder.note}</p>}
+        {holder.kernel?.stays && <p className="jp-GpuGuard-muted">{holder.kernel.stays}</p>}
         {holder.progress && (
           <p className="jp-GpuGuard-progress" role="status">
             {holder.progress}

@@ -96,6 +96,18 @@ export const waitingPlugin: JupyterFrontEndPlugin<void> = {
       }
     });
 
+    commands.addCommand(CommandIDs.runParked, {
+      label: trans.__('Run without the GPU'),
+      caption: trans.__(
+        'Run this cell now. Its parked tensors are CPU tensors, to read or to save.'
+      ),
+      isEnabled: args => !!documents.resolve(args)?.kernel?.wait?.may_run_parked,
+      execute: async args => {
+        const kernel = documents.resolve(args)?.kernelId;
+        return kernel && attempt(model.client.runParked(kernel), trans);
+      }
+    });
+
     commands.addCommand(CommandIDs.cancelRunWhenRoom, {
       label: trans.__('Stop Waiting for Room on the GPU'),
       // The line also has the kernels of the user's other servers.

@@ -17,6 +17,8 @@ import { notify } from '../notify';
 import type { IDocument } from '../tokens';
 import type { UngatedCells } from './ungated';
 
+const OVERTAKE_MS = 5000;
+
 export function StopWaiting({ kernel }: { kernel: string }): JSX.Element {
   const { commands, trans } = useHost();
   return (
@@ -24,6 +26,16 @@ export function StopWaiting({ kernel }: { kernel: string }): JSX.Element {
       {trans.__('Stop waiting')}
     </QuietButton>
   );
+}
+
+function RunParked({ document }: { document: IDocument }): JSX.Element | null {
+  const { commands } = useHost();
+  const [id, args] = [CommandIDs.runParked, { document: document.panel.id }];
+  return commands.isEnabled(id, args) ? (
+    <QuietButton title={commands.caption(id)} onClick={() => void commands.execute(id, args)}>
+      {commands.label(id)}
+    </QuietButton>
+  ) : null;
 }
 
 function whatWaits({ wait }: Kernel, ungated: number, trans: TranslationBundle): string {
@@ -63,6 +75,7 @@ function Waiting(props: { document: IDocument; kernel: Kernel; ungated: number }
         finding={waiting}
         offer={remedy => offerRemedy(remedy, document, host)}
       >
+        <RunParked document={document} />
         {stop}
       </FindingNotice>
     );
@@ -104,14 +117,19 @@ export function showWaits(host: IHost, document: IDocument, ungated: UngatedCell
 /** The user may well be away when the turn comes. */
 export function announceTurns({ trans }: IHost, document: IDocument, show: () => void): void {
   const { panel } = document;
-  let waits = false;
+  let waitsUntil = 0;
   document.changed.connect(() => {
     const wait = document.kernel?.wait;
-    waits = wait?.kind === 'cell' && (waits || !!wait.summary);
+    if (wait?.kind !== 'cell') {
+      // The server's news can overtake the kernel's.
+      waitsUntil = Math.min(waitsUntil, Date.now() + OVERTAKE_MS);
+    } else if (wait.summary) {
+      waitsUntil = Infinity;
+    }
   });
   panel.sessionContext.iopubMessage.connect((_, { header }) => {
-    if (waits && header.msg_type === 'execute_input') {
-      waits = false;
+    if (Date.now() < waitsUntil && header.msg_type === 'execute_input') {
+      waitsUntil = 0;
       if (window.document.hidden || !panel.isVisible) {
         const message = trans.__('There is room now: %1 has started.', panel.sessionContext.name);
         const actions = [{ label: trans.__('Show'), callback: show }];
@@ -125,6 +143,7 @@ function attachLine(host: IHost, document: IDocument, cell: CodeCell): View {
   const line = new View(host, () => (
     <Buttons>
       <span className="jp-GpuGuard-muted">{document.kernel?.wait?.summary}</span>
+      <RunParked document={document} />
       <StopWaiting kernel={document.kernelId ?? ''} />
     </Buttons>
   )).follow(document.changed);

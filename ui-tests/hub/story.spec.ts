@@ -61,10 +61,6 @@ test('a user asks for idle memory, its owner releases it, and the admin sees it'
     await expect(request.getByRole('button')).toContainText(['Release', 'Park', 'Keep']);
     await expect(owner.page.locator('img[src="x"]')).toHaveCount(0);
 
-    // Declining to turn parking on leaves the request open.
-    await request.getByText('Park', { exact: true }).click();
-    await expect(request).toHaveCount(0);
-    await button(owner.lab.dialog, 'Cancel').click();
     await request.getByText('Release', { exact: true }).click();
   });
 

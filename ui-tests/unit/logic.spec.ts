@@ -33,7 +33,7 @@ function kernel(changes: object = {}): Holder {
     actions: ['release', 'restart'],
     jobs: [],
     memory: { releasable_bytes: 0, by_gpu: [] },
-    kernel: { resume_needs: [], connections: 1 },
+    kernel: { resume_needs: [], connections: 1, park_methods: [] },
     ...changes
   } as unknown as Holder;
 }
@@ -59,6 +59,14 @@ test("a row's first button is the gentlest that helps on its GPU @quick", () => 
   const jobs = [{ usage: [{ bytes: 7 * GIB }] }];
   expect(first({ jobs, actions: ['release', 'restart', 'end'] })).toEqual(['end']);
   expect(first({ state: 'busy', actions: ['restart'] })).toEqual([]);
+  const movable = (releasable_bytes: number, movable_bytes: number) => ({
+    actions: ['release', 'park', 'restart'],
+    kernel: { park_methods: ['tensors'] },
+    memory: { by_gpu: [{ gpu: 'a', releasable_bytes, movable_bytes }] }
+  });
+  expect(first(movable(GIB, 8 * GIB))).toEqual(['park', 'release']);
+  expect(first(movable(6 * GIB, 8 * GIB))).toEqual(['release', 'park']);
+  expect(first(movable(8 * GIB, 8 * GIB))).toEqual(['release']);
 });
 
 test("a row names a terminal's scripts, and says once what a parked kernel needs @quick", () => {
