@@ -16,7 +16,10 @@ LIBRARIES = {
     "libnvidia-ml.so.1": ("machine.c", "nvml.c"),
     "libcuda.so.1": ("machine.c", "cuda.c"),
     "machine.so": ("machine.c",),
+    "allocator.so": ("allocator.c",),
 }
+#: Under that file name, the real PyTorch could load it for its own.
+_SONAMES = {"allocator.so": "libc10_cuda.so"}
 
 
 class SimulatorError(Exception):
@@ -28,7 +31,8 @@ def compile_library(name: str, directory: Path, *flags: str) -> None:
     if platform.system() != "Linux" or compiler is None:
         raise SimulatorError("The simulated driver needs Linux and a C compiler (cc).")
     unfinished = directory / f"{name}.part"
-    command = [compiler, "-O2", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", str(unfinished)]
+    soname = _SONAMES.get(name, name)
+    command = [compiler, "-O2", "-shared", "-fPIC", f"-Wl,-soname,{soname}", "-o", str(unfinished)]
     sources = [str(SOURCES / source) for source in LIBRARIES[name]]
     result = subprocess.run([*command, *flags, *sources], capture_output=True, text=True)
     if result.returncode:

@@ -199,7 +199,7 @@ class Simulator:
     def _create_files(self) -> layout.Machine:
         for name in ("lib", "dev"):
             (self.directory / name).mkdir(parents=True, exist_ok=True)
-        for name in (_NVML, "libcuda.so.1"):
+        for name in (_NVML, "libcuda.so.1", "allocator.so"):
             self._install(name)
         self._share("clients")
         self._share("dev/nvidia-uvm")

@@ -27,8 +27,8 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def call(name: str, *arguments: Any) -> None:
-    code = getattr(_driver(), name)(*arguments)
+def call(name: str, *arguments: Any, library: ctypes.CDLL | None = None) -> None:
+    code = getattr(library or _driver(), name)(*arguments)
     if code == _OUT_OF_MEMORY:
         raise CudaMemoryError("CUDA error: out of memory")
     if code:
@@ -83,11 +83,14 @@ class Block:
     size: int
 
     @classmethod
-    def allocate(cls, device: int, size: int, managed: bool = False) -> Block:
+    def allocate(
+        cls, device: int, size: int, managed: bool = False, library: ctypes.CDLL | None = None
+    ) -> Block:
         use(device)
         address = c_uint64()
         name, flags = ("cuMemAllocManaged", [1]) if managed else ("cuMemAlloc_v2", [])
-        call(name, byref(address), c_size_t(max(size, 1)), *flags)
+        arguments = byref(address), c_size_t(max(size, 1)), *flags
+        call("allocate" if library else name, *arguments, library=library)
         return cls(device, address.value, size)
 
     def free(self) -> None:
@@ -108,7 +111,8 @@ def on_collection(owner: object, callback: Any, *arguments: Any) -> None:
 class CachingAllocator:
     """Keeps freed blocks for reuse until it is told to give them back."""
 
-    def __init__(self, managed: bool = False) -> None:
+    def __init__(self, managed: bool = False, library: ctypes.CDLL | None = None) -> None:
+        self._library = library
         self._managed = managed
         self._live: list[Block] = []
         self._cached: list[Block] = []
@@ -120,10 +124,10 @@ class CachingAllocator:
             self._cached.remove(block)
         else:
             try:
-                block = Block.allocate(device, size, self._managed)
+                block = Block.allocate(device, size, self._managed, self._library)
             except CudaMemoryError:
                 self.empty(device)
-                block = Block.allocate(device, size, self._managed)
+                block = Block.allocate(device, size, self._managed, self._library)
         self._live.append(block)
         on_collection(owner, self._keep, block)
         return block

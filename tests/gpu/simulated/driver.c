@@ -11,6 +11,8 @@
 enum { GRANULE = 2 << 20 };
 int cuMemAlloc_v2(uint64_t *, size_t), cuMemFree_v2(uint64_t), cuCtxSynchronize(void);
 int cuMemsetD8_v2(uint64_t, unsigned char, size_t), cuMemcpy(void *, const void *, size_t);
+int cuCtxGetCurrent(void **), cuCtxSetCurrent(void *), cuDevicePrimaryCtxRetain(void **, int);
+struct page_kind { int unread[3], device; };
 
 int cuDeviceGetAttribute(int *value, int attribute) {
     enum { GRID_X = 5, GRID_Y, GRID_Z, SHARED_MEMORY, WARP = 10, INTEGRATED = 18, ECC = 32,
@@ -45,7 +47,14 @@ int cuGetErrorString(int error, const char **out) {
 
 /* The frameworks map what they create into addresses that they reserved, and use only those. */
 int cuMemGetAllocationGranularity(size_t *size) { *size = GRANULE; return 0; }
-int cuMemCreate(uint64_t *handle, size_t size) { return cuMemAlloc_v2(handle, size); }
+/* It names its device, and needs no current context. */
+int cuMemCreate(uint64_t *handle, size_t size, const struct page_kind *kind) {
+    void *current, *named;
+    int error = cuCtxGetCurrent(&current) ?: cuDevicePrimaryCtxRetain(&named, kind->device);
+    error = error ?: cuCtxSetCurrent(named) ?: cuMemAlloc_v2(handle, size);
+    cuCtxSetCurrent(current);
+    return error;
+}
 int cuMemRelease(uint64_t handle) { return cuMemFree_v2(handle); }
 int cuMemAddressReserve(uintptr_t *out, size_t size) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;

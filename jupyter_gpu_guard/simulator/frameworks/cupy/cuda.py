@@ -53,6 +53,9 @@ class _Pool:
                 f"(allocated so far: {self.total_bytes():,} bytes)."
             ) from None
 
+    def get_limit(self) -> int:
+        return 0
+
     def used_bytes(self) -> int:
         return self._blocks.live_bytes(_current())
 

@@ -8,7 +8,10 @@ from typing import Any
 
 from _simulated_cuda import count_elements
 
-from . import _C, cuda, nn
+from . import cuda  # As in the real one, the allocator is loaded by the time that _C is.
+
+# isort: split
+from . import _C, nn
 from ._storage import Memory, UntypedStorage, device
 from ._tensor import Tensor, dtype, float16, float32, uint8
 from .cuda import OutOfMemoryError

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from contextlib import contextmanager, nullcontext
 from typing import Iterator
@@ -11,7 +12,7 @@ from _simulated_cuda import GIB, MIB, device_count
 
 __all__ = ["device_count"]
 
-_allocator = driver.CachingAllocator()
+_allocator = driver.CachingAllocator(library=ctypes.CDLL("allocator.so"))
 _thread = threading.local()
 _initialized = False
 stream = default_stream = nullcontext

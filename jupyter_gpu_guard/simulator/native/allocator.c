@@ -1,0 +1,13 @@
+/* The stand-in PyTorch's libc10_cuda.so. Like the real one, it allocates through an import slot. */
+#include <dlfcn.h>
+#include <stddef.h>
+
+int cudaGetLastError(void) { return 0; }
+
+/* Not linked, since importing PyTorch does not load the driver. */
+int cudaMalloc(void **pointer, size_t size) {
+    int (*of_driver)(void **, size_t) = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuMemAlloc_v2");
+    return of_driver(pointer, size);
+}
+
+int allocate(void **pointer, size_t size) { return cudaMalloc(pointer, size); }
