@@ -7,7 +7,7 @@ import click
 
 import jupyter_gpu_guard
 
-from . import drivers, hub, leaks, look, overhead, parking, promptness, refresh, turns
+from . import drivers, hub, leaks, line, look, overhead, parking, promptness, refresh, turns
 
 MEASURES = {
     "refresh": refresh.measure,
@@ -20,6 +20,7 @@ MEASURES = {
     "leaks": leaks.measure,
     "promptness": promptness.measure,
     "parking": parking.measure,
+    "line": line.measure,
     "turns": turns.measure,
     "hub": hub.measure,
 }

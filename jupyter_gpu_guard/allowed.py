@@ -50,6 +50,11 @@ def is_spared(holder: Holder) -> bool:
     return kernel is not None and (kernel.pinned or kernel.serving or kernel.cell_waits)
 
 
+def as_if_not_held(holder: Holder) -> Holder:
+    """While turns are taken, a kernel whose cell is held at the gate gives way like any other."""
+    return replace(holder, kernel=holder.kernel and replace(holder.kernel, cell_waits=False))
+
+
 def is_working(holder: Holder) -> bool:
     """Whether ending it has to be forced."""
     return holder.state != "idle" or (holder.kernel is not None and holder.kernel.cell_waits)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import storage
+from .attribution.processes import HUB_USER_VARIABLE
 from .concurrency import in_thread
 from .model import RefusedError
 from .settings import GpuGuardSettings
@@ -31,6 +33,8 @@ class Choices:
     used_gpu: bool = False
     #: The most that it had on one GPU.
     peak_bytes: int | None = None
+    #: The most that its frameworks had in use on one GPU.
+    live_peak_bytes: int | None = None
 
 
 _TYPES: dict[str, type | tuple[type, ...]] = {
@@ -40,6 +44,7 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
     "pinned": bool,
     "used_gpu": bool,
     "peak_bytes": int,
+    "live_peak_bytes": int,
 }
 
 
@@ -65,7 +70,7 @@ class Preferences:
             await asyncio.wait([self._loading], timeout=_PATIENCE_SECONDS)
 
     def locked(self) -> list[str]:
-        names = ("allow_park", "grow_on_demand")
+        names = ("allow_park", "grow_on_demand", "take_turns")
         return [name for name in names if getattr(self._settings, name) is not None]
 
     def chosen(self, name: str) -> bool:
@@ -74,8 +79,15 @@ class Preferences:
 
     def in_force(self, name: str, for_notebook: bool | None = None) -> bool:
         """The server's settings win over a notebook's choice, and that over the general one."""
-        answers = (getattr(self._settings, name), for_notebook, self.chosen(name))
-        return bool(next(answer for answer in answers if answer is not None))
+        for answer in (getattr(self._settings, name), for_notebook, self._read("user").get(name)):
+            if isinstance(answer, bool):
+                return answer
+        return name == "grow_on_demand" and self.in_force("take_turns")
+
+    def consents_to_parking(self) -> bool:
+        """On one's own machine the settings are the owner's word. On a Hub they are the admin's."""
+        is_own_word = HUB_USER_VARIABLE not in os.environ or self.chosen("allow_park")
+        return is_own_word and self.in_force("allow_park")
 
     def check_unlocked(self, changes: Mapping[str, object]) -> None:
         for name in self.locked():

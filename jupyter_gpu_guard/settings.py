@@ -38,11 +38,25 @@ class GpuGuardSettings(Configurable):
         0.2, min=0, max=1, help="Warn at kernel start when less than this share is free."
     ).tag(config=True)
 
+    take_turns = Bool(
+        None,
+        allow_none=True,
+        help="""Let idle notebooks give way by themselves when another needs the GPU's memory.
+        `None` leaves it off until the user turns it on. `True` or `False` decides for them.""",
+    ).tag(config=True)
+
+    allocation_timeout = Float(
+        300,
+        min=0,
+        help="""Seconds that an allocation waits behind busy holders while turns are taken. After
+        that, the cell's allocations fail as usual.""",
+    ).tag(config=True)
+
     grow_on_demand = Bool(
         None,
         allow_none=True,
         help="""Start kernels so that TensorFlow and JAX take memory as they need it, not up front.
-        `None` leaves it off until the user turns it on. `True` or `False` decides for them.""",
+        `None` leaves it to the user, and until they choose it follows `take_turns`.""",
     ).tag(config=True)
 
     assign_freest_gpu = Bool(

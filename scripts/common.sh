@@ -57,7 +57,8 @@ set_up() {
   once "$1" pyproject.toml pip install --quiet --group "$1"
   once npm package-lock.json npm ci --no-audit --no-fund --loglevel=error
   build_page
-  once package pyproject.toml pip install --quiet --editable .
+  cat pyproject.toml hatch_build.py jupyter_gpu_guard/agent/*.c >.venv/package.sources
+  once package .venv/package.sources pip install --quiet --editable .
   # A link instead of pip's copy, so that each new build is picked up.
   local installed=.venv/share/jupyter/labextensions/jupyter-gpu-guard
   rm -rf "$installed"

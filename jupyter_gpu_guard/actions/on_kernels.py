@@ -51,8 +51,13 @@ class KernelActions:
         if order.holder.kind != "kernel":
             return await outside.release(order)
         launch = self._registry.launch_of(order.holder.id)
+        request = order.request
+        # A turn counts only on the cache, and collecting garbage would take most of its time.
         await launch.agent.work(
-            "release", caches_only=order.request.caches_only, gpus=order.request.gpus
+            "release",
+            caches_only=request.caches_only,
+            gpus=request.gpus,
+            collect=request.why != "turn",
         )
         outcome = await measure(order, f"Released {order.holder.label}.")
         if order.holder.note and not outcome.freed_bytes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from ..allowed import FORBIDDEN, is_spared, is_working, refusal
+from ..allowed import FORBIDDEN, as_if_not_held, is_spared, is_working, refusal
 from ..attribution.survey import Snapshot
 from ..model import Action, Cost, GoneError, Holder, Outcome, ParkMethodName, RefusedError, State
 
@@ -18,7 +18,7 @@ _DOING = {"unknown": "may be working", "idle": "has a cell that waits"}
 @dataclass(frozen=True)
 class ActionRequest:
     actor: str = ""
-    why: Literal["request", "cell", "idle_policy", "hub_request"] = "request"
+    why: Literal["request", "cell", "idle_policy", "hub_request", "turn"] = "request"
     force: bool = False
     names: tuple[str, ...] = ()
     history: bool = False
@@ -46,6 +46,10 @@ class Order:
     #: Takes a new reading.
     read: Callable[[], Awaitable[Snapshot]]
 
+    @property
+    def found_a_cell_waiting(self) -> bool:
+        return self.holder.kernel is not None and self.holder.kernel.cell_waits
+
 
 Performer = Callable[[Order], Awaitable[Outcome]]
 #: Its second argument says whether more than the confirmation is wanted.
@@ -57,6 +61,7 @@ def check(state: State, holder_id: str, action: Action, request: ActionRequest) 
     holder = state.holder(holder_id)
     if holder is None:
         raise GoneError("No such holder has GPU memory now.")
+    found, holder = holder, as_if_not_held(holder) if request.why == "turn" else holder
     if refused := refusal(holder, action, current=state.status == "ok", method=request.method):
         raise RefusedError(*refused)
     is_imposed = request.why in ("idle_policy", "hub_request")
@@ -66,7 +71,7 @@ def check(state: State, holder_id: str, action: Action, request: ActionRequest) 
         raise RefusedError("busy", f"{holder.label} has been used meanwhile.")
     if request.idle_since and is_spared(holder):
         raise RefusedError("busy", f"{holder.label} is kept or in use.")
-    return holder
+    return found
 
 
 async def approve(order: Order, action: Action, appraise: Appraiser | None) -> None:

@@ -45,8 +45,13 @@ class Explanation:
 
 class Explanations:
     def __init__(
-        self, registry: KernelRegistry, monitor: Monitor, announce: Callable[[str], None]
+        self,
+        registry: KernelRegistry,
+        monitor: Monitor,
+        announce: Callable[[str], None],
+        added: Callable[[Kernel, Finding], None],
     ) -> None:
+        self._added = added
         self._announce = announce
         self._by_kernel: WeakKeyDictionary[Kernel, list[Explanation]] = WeakKeyDictionary()
         #: The released ``diagnosis`` stays the latest one, also after its cell has run again.
@@ -62,6 +67,7 @@ class Explanations:
         if cell and launch and not _has_run_again(cell, launch):
             others = [one for one in self._of_cells(kernel) if one.cell != cell]
             self._by_kernel[kernel] = [*others, explanation][-_MOST_KEPT:]
+            self._added(kernel, explanation.finding)
         self._announce(kernel.id)
 
     def dismiss(self, kernel: Kernel, explanation_id: str) -> None:

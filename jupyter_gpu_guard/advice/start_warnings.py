@@ -11,8 +11,10 @@ from ..concurrency import Tasks
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Event, Launch
 from ..kernels.registry import KernelRegistry
-from ..model import Finding, State, gist
+from ..model import Finding, Remedy, State, gist
 from ..monitor.monitor import Monitor
+from ..preferences import Preferences
+from ..room.giving_way import may_give_way
 from ..room.thresholds import Thresholds
 from ..visible_devices import default_gpu
 from .warning import start_warning
@@ -38,12 +40,14 @@ class StartWarnings:
         registry: KernelRegistry,
         monitor: Monitor,
         thresholds: Thresholds,
+        preferences: Preferences,
         tasks: Tasks,
         announce: Callable[[str], None],
     ) -> None:
         self.by_launch: dict[str, Standing] = {}
         self._monitor = monitor
         self._thresholds = thresholds
+        self._preferences = preferences
         self._tasks = tasks
         self._announce = announce
         registry.events.connect(self.on_event)
@@ -97,8 +101,19 @@ class StartWarnings:
                 allowed_gpus=launch.gpus_to_suggest(state.gpus),
                 now=datetime.now(UTC),
             )
+        if finding and any(self._happens_by_itself(one, state) for one in finding.remedies):
+            finding = None
         before, standing.finding, standing.due = standing.finding, finding, False
         if finding is None:
             standing.seen = False
         if gist(before) != gist(finding):
             self._announce(standing.kernel.id)
+
+    def _happens_by_itself(self, remedy: Remedy, state: State) -> bool:
+        preferences, holder = self._preferences, state.holder(remedy.holder or "")
+        if not (holder and holder.kernel and preferences.in_force("take_turns")):
+            return False
+        if remedy.method == "driver" and not preferences.consents_to_parking():
+            return False
+        gives_way = remedy.kind in ("release", "park") and may_give_way(holder, remedy.kind)
+        return gives_way and all(self._happens_by_itself(other, state) for other in remedy.also)

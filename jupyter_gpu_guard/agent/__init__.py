@@ -11,6 +11,9 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
+#: Kernels load it from here. It is missing where the package was built without a compiler.
+NATIVE_PART = Path(__file__).with_name("wait_for_room.so")
+
 
 @functools.lru_cache(maxsize=None)
 def install_expression() -> str:

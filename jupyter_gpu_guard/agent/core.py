@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from asyncio import AbstractEventLoop
 from concurrent.futures import Future
 from typing import Any, Callable, Protocol
 from weakref import WeakValueDictionary
@@ -18,6 +19,8 @@ from .threads import in_background
 class Host(Protocol):
     #: IPython's.
     shell: Any
+    #: The main thread's, on which the user's tasks run.
+    loop: AbstractEventLoop
     #: What descriptor 2 is unless the user's code has redirected it.
     standard_error: os.stat_result
 
@@ -34,14 +37,14 @@ class Host(Protocol):
 
 
 class Agent:
-    """Its events are ``framework_imported`` and those of its gate."""
+    """Its events are ``framework_imported``, ``room_wanted`` and those of its gate."""
 
     def __init__(self, host: Host) -> None:
         self.gate = Gate(self.tell, host.call_soon)
         self.main = self.gate.main
-        self.imports = ImportWatcher(self._on_import)
         self._host = host
-        self._operations = Operations(host, self.main, self.gate)
+        self._operations = Operations(host, self.gate, self.tell)
+        self.imports = ImportWatcher(self._on_import, self._operations.on_any_import)
         # A question that nobody waits for is forgotten.
         self._questions: WeakValueDictionary[int, Future[Content]] = WeakValueDictionary()
         self._numbers = itertools.count(1)

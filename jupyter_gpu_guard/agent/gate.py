@@ -27,6 +27,8 @@ class Gate:
         self.why_not = _ENDED
         #: The next cell is to wait for room.
         self.holding = False
+        #: What a cell that has been admitted goes on to wait for, while turns are taken.
+        self.before_cell: Callable[[], None] | None = None
         # A set, not a count: leaving is then right wherever an interrupt struck.
         self._waiting: set[int] = set()
         self.main = MainThread(self._call_soon, self._waiting)
@@ -60,11 +62,14 @@ class Gate:
                     if may_run():
                         self._leave(thread, "gate_passed")
                         admitted = True
-                        return True
+                        break
                     if thread not in self._waiting:
                         self._waiting.add(thread)
                         self._tell("gate_waiting", cell_id=cell_id)
                 self._wait(lambda: turned_back != self._turned_back or may_run())
+            if is_cell and not self.closed and (before_cell := self.before_cell):
+                before_cell()
+            return True
         except KeyboardInterrupt:
             self.holding &= not is_cell
             self.why_not = _ENDED

@@ -38,15 +38,19 @@ class ImportWatcher:
     frameworks that they never load, while a framework that loads always imports its own parts.
     """
 
-    def __init__(self, on_import: Callable[[str], None]) -> None:
+    def __init__(self, on_import: Callable[[str], None], on_any: Callable[[], None]) -> None:
+        self._on_any = on_any
         self._on_import = on_import
         self._seen = set(imported_frameworks())
         self._pid = os.getpid()
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
-        for framework in imported_frameworks():
-            if framework not in self._seen and os.getpid() == self._pid:
-                self._seen.add(framework)
-                # Whatever goes wrong here must not fail the user's import.
-                with suppress(Exception):
+        if os.getpid() != self._pid:
+            return
+        # Whatever goes wrong here must not fail the user's import.
+        with suppress(Exception):
+            for framework in imported_frameworks():
+                if framework not in self._seen:
+                    self._seen.add(framework)
                     self._on_import(framework)
+            self._on_any()

@@ -49,6 +49,8 @@ def _sum(pools: list[Pool]) -> Content:
         "reserved_bytes": sum(pool.reserved_bytes for pool in pools),
         "reserved_is_exact": all(pool.exact for pool in pools),
         "live_bytes": sum(pool.live_bytes for pool in pools),
+        "peak_bytes": sum(max(pool.peak_bytes, pool.live_bytes) for pool in pools),
+        "limit_bytes": next((pool.limit_bytes for pool in pools if pool.limit_bytes), None),
         "cache_bytes": sum(caches) if caches else None,
         "managed_bytes": sum(pool.managed_bytes for pool in pools),
     }

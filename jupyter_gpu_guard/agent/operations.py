@@ -16,12 +16,13 @@ from .gate import Gate
 from .imports import imported_frameworks
 from .park import Park
 from .protocol import Content, RefusedError
-from .threads import CudaCalls, MainThread
+from .threads import CudaCalls
 
 if TYPE_CHECKING:
     from .core import Host
     from .look.tally import Tally
     from .namespace import Namespace
+    from .turns import Turns
 
 Result = TypeVar("Result")
 
@@ -30,6 +31,7 @@ _OPERATIONS = (
     *("inspect", "pinned_by_error", "preview_drop", "release", "drop"),
     *("park_hazards", "close_gate", "park_tensors", "resume_tensors", "open_gate", "gate"),
     *("hold_cell", "let_through", "turn_back", "run_parked"),
+    *("take_turns", "stop_taking_turns", "turn"),
 )
 # Only these leave the kernel: the rest of an environment holds secrets.
 _SHARED_PREFIXES = ("CUDA", "CUDNN", "JAX_", "NVIDIA_", "PYTORCH_", "TF_", "XLA_")
@@ -39,19 +41,23 @@ _EMPTYING_SECONDS = 2
 
 
 class Operations:
-    def __init__(self, host: Host, main: MainThread, gate: Gate) -> None:
+    def __init__(self, host: Host, gate: Gate, tell: Callable[..., None]) -> None:
         self._host = host
-        self._main = main
+        self._tell = tell
+        self._main = gate.main
         self._gate = gate
         self._cuda = CudaCalls()
         self._park = Park(host, gate, self._cuda)
         self._capture: Any = None  # Its class does not exist on Windows.
         self._namespace: Namespace | None = None
+        self._turns: Turns | None = None
         for framework in imported_frameworks():
             prepare_adapter(framework)
 
     def perform(self, request: Content) -> Content:
         self._park.heard_at = time.monotonic()
+        if self._turns:
+            self._turns.guard_is_silent = False
         arguments = dict(request)
         name = str(arguments.pop("op", None))
         if name not in _OPERATIONS:
@@ -63,14 +69,22 @@ class Operations:
         prepare_adapter(framework)
         self.capture_if_wanted()
 
+    def on_any_import(self) -> None:
+        if self._turns:
+            self._turns.on_any_import()
+
     def capture_if_wanted(self) -> None:
         if self._capture and not self._capture.started and imported_frameworks():
             with suppress(OSError):
                 self._capture.start()
 
     def status(self) -> Content:
-        figures = self._park.figures()
+        turns = self._turns
+        is_short = bool(turns and turns.is_short)
+        figures = self._park.figures(may_ask=not is_short)
         return {
+            "figures_are_old": is_short,
+            "runs_own_code": bool(turns and turns.runs_own_code()),
             "pid": os.getpid(),
             "running": self._main.requests > 0,
             "frameworks": imported_frameworks(),
@@ -106,9 +120,11 @@ class Operations:
         wider = tally.with_sharers(names, history)
         return {**preview(names, history), "wider": wider and preview(*wider)}
 
-    def release(self, caches_only: bool = False, gpus: Sequence[str] | None = None) -> Content:
+    def release(
+        self, caches_only: bool = False, gpus: Sequence[str] | None = None, collect: bool = True
+    ) -> Content:
         forget = bool if caches_only else self._users_names().forget_out_of_memory_traceback
-        forgot, released = self._free(forget, gpus)
+        forgot, released = self._free(forget, gpus, collect)
         return {"released": released, "traceback": forgot}
 
     def drop(
@@ -151,8 +167,8 @@ class Operations:
         self._users_names()
         return {"hazards": self._cuda.call(memory.park_hazards)}
 
-    def close_gate(self, method: str = "driver") -> Content:
-        self._park.close_gate(method)
+    def close_gate(self, method: str = "driver", collect: bool = True) -> Content:
+        self._park.close_gate(method, collect)
         return {}
 
     def park_tensors(self) -> Content:
@@ -182,6 +198,23 @@ class Operations:
     def turn_back(self) -> Content:
         self._gate.turn_back()
         self._host.remove_gate()
+        return {}
+
+    def take_turns(self, launch: str, socket: str | None, library: str) -> Content:
+        from .turns import Turns
+
+        self._turns = self._turns or Turns(self._host, self._gate, self._tell)
+        self._turns.start(launch, socket, library)
+        return {}
+
+    def stop_taking_turns(self) -> Content:
+        if self._turns:
+            self._turns.stop()
+        return {}
+
+    def turn(self, turn: str) -> Content:
+        if self._turns:
+            self._turns.hear(turn)
         return {}
 
     def gate(self) -> Content:
@@ -231,7 +264,7 @@ class Operations:
         return namespace.look(gpu_is_quiet=gpu_is_quiet)
 
     def _free(
-        self, let_go: Callable[[], Result], gpus: Sequence[str] | None = None
+        self, let_go: Callable[[], Result], gpus: Sequence[str] | None = None, collect: bool = True
     ) -> tuple[Result, list[str]]:
         """Let go of objects, finalize them, and give their memory back to the driver."""
         namespace = self._users_names()
@@ -242,7 +275,8 @@ class Operations:
             result = let_go()
             if devices:
                 memory.drop_plans()
-            namespace.collect_garbage()
+            if collect:
+                namespace.collect_garbage()
             emptying = self._cuda.start(partial(memory.empty_caches, devices, gpus))
             wait([emptying], _EMPTYING_SECONDS)
             return result, emptying

@@ -39,24 +39,26 @@ class Park:
         self._tensors: TensorParking | None = None
         #: The gate must not open in the middle of a move.
         self._moving = threading.RLock()
-        self._figures_when_closed: Content = {}
+        self._last_figures: Content = {}
         #: Why a search refused, with the number of the cell after which it did.
         self._refused: tuple[int, str] | None = None
 
-    def figures(self) -> Content:
-        return self._figures_when_closed if self._gate.bars_cuda else self._cuda.call(self._figures)
+    def figures(self, *, may_ask: bool = True) -> Content:
+        if not self._gate.bars_cuda and (may_ask or not self._last_figures):
+            self._last_figures = self._cuda.call(self._figures)
+        return self._last_figures
 
     def forget_refusal(self) -> None:
         self._refused = None
 
-    def close_gate(self, method: str) -> None:
+    def close_gate(self, method: str, collect: bool) -> None:
         def close() -> None:
             # Garbage would be moved for nothing, or be collected while CUDA does not answer.
-            gc.collect()
+            gc.collect(2 if collect else 1)
             self._host.fit_gate(partial(self._gate.close, bars_cuda=method == "driver"))
 
         if not self._gate.closed:
-            self._figures_when_closed = self.figures()
+            self.figures()  # The last that can be had, if the driver parks it.
             self._main.call(close)
             if method == "tensors":
                 in_background(self._resume_if_left_alone)

@@ -53,6 +53,9 @@ class ActivityMeter:
         self.idle_since: datetime | None = None
         #: A baseline has been taken, and a verdict is one look away.
         self.undecided = True
+        #: Meanwhile the last verdict would mislead, since more than the agent has worked since.
+        self.in_doubt = True
+        self._last_ended: datetime | None = None
         self._cpu_seconds: dict[Process, float] = {}
         self._looked_at: float | None = None
         self._turns = 0
@@ -71,7 +74,7 @@ class ActivityMeter:
         """Update the verdict. ``on_gpu`` says that the driver saw work since its last reading."""
         now = time.monotonic()
         if cells.running or cells.serving_us:
-            self._looked_at, self.undecided = None, False
+            self._looked_at, self.undecided, self.in_doubt = None, False, False
             if cells.running:
                 self.state, self.idle_since = "busy", None
             return
@@ -79,6 +82,7 @@ class ActivityMeter:
             # What was used so far went to a cell or to the agent, so start counting here.
             self._cpu_seconds, self._looked_at = _cpu_seconds(members), now
             self._turns, self.undecided = cells.turns, True
+            self.in_doubt = self.state != "idle" or cells.last_ended != self._last_ended
             return
         elapsed = now - self._looked_at
         if elapsed < SHORTEST_LOOK_SECONDS:
@@ -86,7 +90,8 @@ class ActivityMeter:
                 self.note_gpu_work()
             return
         before, self._cpu_seconds = self._cpu_seconds, _cpu_seconds(members)
-        self._looked_at, self.undecided = now, False
+        self._looked_at, self.undecided, self.in_doubt = now, False, False
+        self._last_ended = cells.last_ended
         used = sum(total - before.get(process, 0) for process, total in self._cpu_seconds.items())
         if on_gpu or used > max(_LEAST_BUSY_CPU_SECONDS, _BUSY_CPU_SHARE * elapsed):
             self.note_gpu_work()

@@ -139,7 +139,8 @@ class Survey:
         snapshot = self._once(roots, kernels, background, scrutinize)
         urgent = self._meters.keys() if first else {*kernels, *scrutinize} & self._meters.keys()
         quick = time.monotonic() - began < _SECOND_LOOK_IF_FASTER_THAN_SECONDS
-        if quick and any(self._meters[key].undecided for key in urgent):
+        meters = ((self._meters[key], key in scrutinize) for key in urgent)
+        if quick and any(one.undecided if closely else one.in_doubt for one, closely in meters):
             time.sleep(SHORTEST_LOOK_SECONDS)
             snapshot = self._once(roots, kernels, background, scrutinize)
         return snapshot

@@ -15,9 +15,11 @@ import click
 from ..allowed import refusal
 from ..attribution.survey import Snapshot
 from ..concurrency import detached
+from ..diagnosis.host import host_memory
 from ..model import Action, GoneError, Gpu, RefusedError, State
 from ..room.line import Line
 from ..room.planner import Means, Need, Plan, plan
+from ..room.turns import Decision, Turn
 from ..room.wording import describe_holder, describe_wait
 from ..units import format_bytes
 from ..visible_devices import allowed_gpus, selection_environment
@@ -26,7 +28,9 @@ from .size import Size
 from .terminal import print_finding, say
 
 _LOOK_SECONDS = 0.7
+_GLANCE_SECONDS = 0.1
 _REPEAT_SECONDS = 3
+_SERVED_SECONDS = 180
 _LONGEST_SILENCE_SECONDS = 60
 _RETRY_ACTION_SECONDS = 60
 _HOLDERS_NAMED = 5
@@ -60,7 +64,9 @@ class Search:
             overview = self._machine.look()
             local = overview.local.state
             gpus = self._candidates(local)
-            self._need = replace(self._need, sizes={gpu.uuid: self._size.on(gpu) for gpu in gpus})
+            sizes = {gpu.uuid: self._size.on(gpu) for gpu in gpus}
+            asked_at = self._need.asked_at or time.monotonic()
+            self._need = replace(self._need, sizes=sizes, asked_at=asked_at)
             # Its own reading of the GPUs is the latest, and the servers know the holders best.
             snapshot = replace(overview.local, state=replace(local, holders=overview.state.holders))
             self._line.turn(snapshot, [self._need])
@@ -71,12 +77,32 @@ class Search:
             if planned.steps:
                 self._give_way(planned)
                 continue
+            if self._is_served(snapshot):
+                self._line.pause(_GLANCE_SECONDS)
+                continue
             if self._wait:
                 self._report_progress(planned, gpus, snapshot.state)
             elif planned.shortfall or not any(one.kind == "restore" for one in planned.reserved):
                 self._name_holders(planned, gpus, snapshot.state)
                 raise NoRoomError(f"No GPU has {self._size} free. {self._hint(snapshot)}")
             self._line.pause(_LOOK_SECONDS)
+
+    def _is_served(self, snapshot: Snapshot) -> bool:
+        """Whether notebooks that take turns give way for it, or are about to say if they will."""
+        need, line = self._need, self._line
+        decision = Decision("behind")
+        if line.offers:
+            host, needs = host_memory(), line.needs(snapshot, [need])
+            sizes = host.total_bytes, host.bytes_for_parks
+            turn = Turn(snapshot.state, snapshot.clock, needs, line.offers, sizes)
+            decision = turn.decide({need.id})[need.id]
+        for step in decision.steps or ():
+            if step.holder.id not in need.asks:
+                say(f"{step.holder.label} takes turns, and is making room.", stderr=True)
+        asks = need.asks if decision.steps is None else decision.asks
+        self._need = replace(need, asks=asks, stalled=decision.outlook == "hopeless")
+        is_overdue = not self._wait and time.monotonic() - need.since > _SERVED_SECONDS
+        return decision.outlook == "coming" and not is_overdue
 
     def _plan(self, snapshot: Snapshot, actions: tuple[Action, ...]) -> Plan:
         recent = time.monotonic() - _RETRY_ACTION_SECONDS

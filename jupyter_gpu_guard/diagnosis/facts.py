@@ -41,6 +41,8 @@ class Facts:
     #: The kernel's GPU variables, largest first.
     variables: tuple[Variable, ...] = ()
     parts: tuple[Part, ...] = ()
+    #: TensorFlow's limit on each GPU, which was fixed at its first use, and what of it is live.
+    limits: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     traceback_bytes: int = 0
     history_bytes: int = 0
 

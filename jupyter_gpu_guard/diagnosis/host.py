@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from ..units import GIB
+
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 SHARED_MEMORY = Path("/dev/shm")
@@ -35,6 +37,11 @@ class HostMemory:
     oom_kills: int | None = None
     shm_total_bytes: int | None = None
     shm_free_bytes: int | None = None
+
+    @property
+    def bytes_for_parks(self) -> int:
+        """What is available, with some to spare."""
+        return self.available_bytes - GIB
 
 
 def host_memory(root: Path = CGROUP_ROOT, membership: Path = OWN_CGROUPS) -> HostMemory:

@@ -90,6 +90,8 @@ def _by_allocation(case: Case) -> Finding:
         return _undecided_shortage()
     if pressure.could_never_fit:
         return _own(case, pressure)
+    if case.match.signature.judge == "pool" and (capped := shortage.capped(case.facts, pressure)):
+        return capped
     refused = pressure.full or (pressure.requested or 0) > pressure.free
     # With room to spare now, whatever filled the rest is gone: a child process, or temporaries.
     mostly_others = pressure.others >= pressure.total * (0.75 if pressure.own is None else 0.5)

@@ -18,6 +18,8 @@ _LIBRARIES = ("cuDNN", "cuBLAS", "cuSOLVER", "cuSPARSE", "cuFFT", "cuRAND", "NCC
 _MOST_VARIABLES = 3
 _HISTORY = frozenset({"Out", "sys.last_traceback"})
 _WORTH_FREEING_BYTES = 64 * MIB
+#: Its context, and what it sets aside for CUDA's libraries.
+_LEFT_BY_TENSORFLOW = 2048 * MIB
 _KEPT = {
     "module": "Empty what keeps it, as with cache_clear() for an lru_cache, and run again.",
     "frozen": "Run gc.unfreeze() and gc.collect(), and run again.",
@@ -89,6 +91,23 @@ def _room(facts: Facts, pressure: Pressure, blamed: tuple[Holder, ...]) -> tuple
         return ()
     needed, among = _needed(pressure, gpu), {holder.id for holder in blamed}
     return remedies_for_room(facts.state, gpu, needed, facts.holder_id, facts.allowed_gpus, among)
+
+
+def capped(facts: Facts, pressure: Pressure) -> Finding | None:
+    """TensorFlow refused what the GPU has room for, and a restart would raise its limit."""
+    gpu = pressure.gpu
+    if gpu is None or gpu.uuid not in facts.limits or pressure.full:
+        return None
+    limit, live = facts.limits[gpu.uuid]
+    after_restart = pressure.free + (pressure.own or 0) - _LEFT_BY_TENSORFLOW
+    if after_restart < max(limit + HEADROOM_BYTES, live + (pressure.requested or 0)):
+        return None
+    summary = (
+        f"TensorFlow fixed its limit at {format_bytes(limit)} when it first used the GPU, which "
+        f"was crowded then. {format_bytes(pressure.free)} is free now. Only a restart raises it."
+    )
+    restart = Remedy("restart", "Restart this kernel", facts.holder_id)
+    return Finding("contention", summary, remedies=(restart,))
 
 
 def preallocation(match: Match, facts: Facts, pressure: Pressure) -> Finding:

@@ -42,6 +42,11 @@ from ..preferences import Choices, Preferences
 from ..room.giving_way import may_give_way
 from ..room.thresholds import Thresholds
 from ..settings import GpuGuardSettings
+from ..turns.beforehand import Beforehand
+from ..turns.needs import TurnNeeds
+from ..turns.notes import Notes
+from ..turns.offers import KernelOffers
+from ..turns.service import Turns
 from ..visible_devices import allowed_gpus, visible_gpus
 from ..waiting.service import Waits
 from ..waiting.tickets import Tickets
@@ -72,7 +77,8 @@ class Guard:
         preferences = self._preferences = Preferences(settings)
         registry = self.registry = KernelRegistry(source, preferences, tasks)
         proofs = self._proofs = Proofs(self.changed)
-        under_way, tickets = UnderWay(self.changed), Tickets(registry, self.changed)
+        offers = KernelOffers(registry, preferences)
+        under_way, tickets = UnderWay(self.changed), Tickets(registry, offers, self.changed)
 
         views: list[View] = [other_users.view] if other_users else []
         views += [partial(with_park_offers, preferences, proofs), under_way.view, tickets.view]
@@ -98,17 +104,25 @@ class Guard:
             settings.action_timeout,
             tasks,
         )
-        self._waits = Waits(tickets, registry, monitor, dispatcher, tasks, self._announce)
+        waits = self._waits = Waits(tickets, registry, monitor, dispatcher, tasks, self._announce)
+        self._notes = Notes(registry, self._announce)
+        needs = self._needs = TurnNeeds(tickets, waits, self._notes, settings)
+        self._turns = Turns(registry, monitor, dispatcher, tickets, waits, offers, needs, tasks)
+        beforehand = Beforehand(registry, monitor, tickets, needs, tasks)
 
         thresholds = Thresholds(settings.warn_below_bytes, settings.warn_below_fraction)
         self._idle = IdleKeeper(
             monitor, dispatcher, journal, preferences, settings, thresholds, tasks
         )
-        self._warnings = StartWarnings(registry, monitor, thresholds, tasks, self._announce)
+        self._warnings = StartWarnings(
+            registry, monitor, thresholds, preferences, tasks, self._announce
+        )
         self._placement = Placement(
             registry, monitor, preferences, settings, tasks, self._on_placed
         )
-        self._explanations = Explanations(registry, monitor, self._announce)
+        self._explanations = Explanations(
+            registry, monitor, self._announce, beforehand.after_failure
+        )
         self._failures = Failures(registry, monitor, settings, tasks, self._explanations)
         self._peaks = PeakMemory(registry, monitor)
 
@@ -117,6 +131,7 @@ class Guard:
 
     def close(self) -> None:
         self.registry.close()
+        self._turns.close()
         self.tasks.cancel()
         self.monitor.close()
 
@@ -157,7 +172,10 @@ class Guard:
         return await self.kernel(kernel_id)
 
     async def stop_waiting(self, kernel_id: str) -> dict[str, Any]:
-        await self._waits.leave(await self.registry.find(kernel_id))
+        kernel = await self.registry.find(kernel_id)
+        if kernel.launch:
+            self._needs.give_up(kernel.launch)
+        await self._waits.leave(kernel)
         return await self.kernel(kernel_id)
 
     async def run_parked(self, kernel_id: str) -> dict[str, Any]:
@@ -213,6 +231,7 @@ class Guard:
             "diagnosis_dismissed": bool(diagnosis and diagnosis.dismissed),
             "wait": wait,
             "waiting": obstacle,
+            "turn": self._notes.describe(launch),
             "holder_id": kernel.holder_id,
             "wants_gpu": choices.used_gpu or bool(launch and launch.agent.imported_framework),
             "warning_seen": bool(standing and standing.seen),
@@ -266,6 +285,7 @@ class Guard:
             "version": __version__,
             "allow_park": self._preferences.in_force("allow_park"),
             "grow_on_demand": self._preferences.in_force("grow_on_demand"),
+            "take_turns": self._preferences.in_force("take_turns"),
             "locked": self._preferences.locked(),
             "park_proof": self._proofs.summary(self.latest),
             "idle_policy": self._idle.describe(),
@@ -276,8 +296,9 @@ class Guard:
         self.changed()
         if changes.get("allow_park"):
             self.tasks.start(self._by_driver.prove())
-        if "grow_on_demand" in changes:
-            await asyncio.gather(*map(self._placement.apply, self.registry.kernels.values()))
+        if changes.keys() & {"grow_on_demand", "take_turns"}:
+            placing = map(self._placement.apply, self.registry.kernels.values())
+            await asyncio.gather(*placing, *self._turns.apply())
         return await self.preferences()
 
     async def follow_file(self, source: str, target: str | None) -> None:

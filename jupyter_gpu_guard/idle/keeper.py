@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -14,7 +13,6 @@ from ..actions.dispatcher import Dispatcher
 from ..actions.giving_way import give_way
 from ..actions.journal import Journal
 from ..actions.request import ActionRequest
-from ..attribution.processes import HUB_USER_VARIABLE
 from ..attribution.survey import Snapshot
 from ..concurrency import Tasks
 from ..model import Action, GoneError, Holder, Outcome, RefusedError, State
@@ -69,7 +67,9 @@ class IdleKeeper:
             "timeout_seconds": settings.idle_timeout,
             "action": settings.idle_action,
             "dry_run": settings.idle_dry_run,
-            "needs_consent": settings.idle_action == "park" and may_park and not self._may_park(),
+            "needs_consent": settings.idle_action == "park"
+            and may_park
+            and not self._preferences.consents_to_parking(),
         }
 
     def on_reading(self, snapshot: Snapshot) -> None:
@@ -138,10 +138,4 @@ class IdleKeeper:
     def _action_for(self, holder: Holder) -> Action | None:
         """``None`` means to notify only."""
         action = next((one for one in holder.actions if one == self._settings.idle_action), None)
-        return None if action == "park" and not self._may_park() else action
-
-    def _may_park(self) -> bool:
-        """On one's own machine the settings are the owner's word. On a Hub they are the admin's."""
-        if HUB_USER_VARIABLE in os.environ and not self._preferences.chosen("allow_park"):
-            return False
-        return self._preferences.in_force("allow_park")
+        return None if action == "park" and not self._preferences.consents_to_parking() else action

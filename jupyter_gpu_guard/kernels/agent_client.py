@@ -93,6 +93,7 @@ class AgentClient:
             # The first look at a framework compiles the agent's code for it.
             ask, self._is_cold = self.work if self._is_cold else self.ask, False
             self.status = await ask("status", within=None)
+            self.status_is_old |= self.status["figures_are_old"] or self.status["running"]
             self.imported_framework |= bool(self.status["frameworks"])
             if not self.status["running"]:
                 self._cells.was_idle_at(asked_at)

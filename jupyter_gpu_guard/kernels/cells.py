@@ -20,6 +20,8 @@ class CellTracker:
     def __init__(self, notify: Callable[[CellEvent], None]) -> None:
         #: Silent requests, such as a variable inspector's, do not count.
         self.count = 0
+        #: The cell that runs has begun its code, and so has been counted.
+        self.has_entered = False
         self.last_source = ""
         self.last_count: int | None = None
         self.last_error = ""
@@ -52,6 +54,7 @@ class CellTracker:
             self.last_source = content.get("code", "")[:_TEXT_LIMIT]
             self.last_count = content.get("execution_count")
             self.count += 1
+            self.has_entered = True
             self.held = False  # Even if the news of that was dropped.
             self._notify("cell_entered")
         elif kind == "error":
@@ -63,6 +66,7 @@ class CellTracker:
             self._notify("cell_failed")
         elif content.get("execution_state") == "busy":
             self._executions[parent["msg_id"]] = time.monotonic()
+            self.has_entered = False
             self._notify("cell_started")
         else:
             self._end(parent["msg_id"])

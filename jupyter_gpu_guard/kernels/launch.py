@@ -27,6 +27,7 @@ Event = Literal[
     "gate_passed",
     "gate_left",
     "park_changed",
+    "room_wanted",
     "ended",
 ]
 
@@ -47,6 +48,10 @@ class Launch:
         self.agent = AgentClient(self.cells)
         self.park = ParkState()
         self.peak_bytes = 0
+        #: How many of its threads wait for room in the middle of the user's code.
+        self.blocked = 0
+        #: Its frameworks whose allocations cannot wait, as of its last ``room_wanted``.
+        self.cannot_wait: Sequence[str] = ()
         #: How it died, if it died by itself.
         self.returncode: int | None = None
         self.ended = False
@@ -58,7 +63,8 @@ class Launch:
 
     def activity(self) -> Cells:
         cells, agent = self.cells, self.agent
-        return Cells(cells.running, cells.last_used, agent.turns, agent.jobs > 0)
+        is_ours = agent.jobs > 0 or self.park.is_away
+        return Cells(cells.running or self.blocked > 0, cells.last_used, agent.turns, is_ours)
 
     def connect(self, connection: KernelConnectionInfo) -> None:
         self.agent.link = AgentLink(connection)
@@ -123,6 +129,7 @@ class Launch:
         event = message["content"]
         if event["event"].startswith("gate_"):
             self.cells.on_gate(event)
+        self.cannot_wait = event.get("cannot_wait", self.cannot_wait)
         self._tell(event["event"])
 
     def _tell(self, event: Event) -> None:

@@ -51,4 +51,5 @@ class Agents:
 def _may_have_news(launch: Launch) -> bool:
     agent = launch.agent
     works = launch.cells.running and agent.imported_framework
-    return agent.is_ready and not launch.park.bars_cuda and (agent.status_is_old or works)
+    may_answer = agent.is_ready and not (launch.park.bars_cuda or launch.blocked)
+    return may_answer and bool(agent.status_is_old or works or agent.status.get("runs_own_code"))

@@ -41,7 +41,7 @@ def _describe(holder: Holder, kernel: Kernel, snapshot: Snapshot) -> Holder:
 
     cells, park = launch.cells, launch.park
     # Before the agent is in, a cell may have begun that our socket was too late to hear of.
-    running = cells.running or (not launch.agent.is_ready and listing.busy)
+    running = cells.running or launch.blocked > 0 or (not launch.agent.is_ready and listing.busy)
     if park.is_away:
         lost = park.phase == "lost"
         holder = replace(

@@ -15,7 +15,7 @@ from ..identity import start_of
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Launch
 from ..kernels.park_state import ParkState
-from ..model import Holder, RefusedError, State
+from ..model import RefusedError, State
 from ..monitor.monitor import Monitor
 from ..preferences import Preferences
 from ..units import MIB
@@ -77,7 +77,7 @@ class ByDriver:
         self, kernel: Kernel, launch: Launch, order: Order, report: Callable[[str], None]
     ) -> ParkState:
         snapshot = await self._monitor.fresh()
-        process, needs = self._check(snapshot, launch, order.holder)
+        process, needs = self._check(snapshot, launch, order)
         record = ParkRecord.of(
             launch.id, kernel.label, process.pid, needs, kernel.listing.connection_file
         )
@@ -118,13 +118,14 @@ class ByDriver:
         await in_thread(all_records)  # Which deletes those that a killed server left behind.
 
     def _check(
-        self, snapshot: Snapshot, launch: Launch, earlier: Holder
+        self, snapshot: Snapshot, launch: Launch, order: Order
     ) -> tuple[Process, dict[str, int]]:
         """With the gate closed nothing changes any more, so this is the check that counts."""
         state, holder = snapshot.state, snapshot.state.holder(launch.id)
         if holder is None or state.status != "ok":
             raise RefusedError("stale", "The driver no longer says what this kernel holds.")
-        if holder.idle_since != earlier.idle_since or launch.cells.held:
+        has_new_cell = launch.cells.held and not order.found_a_cell_waiting
+        if holder.idle_since != order.holder.idle_since or has_new_cell:
             raise RefusedError("busy", f"{holder.label} has been used meanwhile.")
         if refusal := park_refusal(snapshot, holder, self._proofs):
             raise RefusedError("unsafe", refusal)

@@ -25,7 +25,7 @@ class ByTensors:
         self, kernel: Kernel, launch: Launch, order: Order, report: Callable[[str], None]
     ) -> ParkState:
         await launch.agent.refresh_status()
-        if launch.cells.held and order.request.idle_since:
+        if launch.cells.held and order.request.idle_since and not order.found_a_cell_waiting:
             raise RefusedError("busy", f"{kernel.label} has been used meanwhile.")
         devices = launch.devices(order.before.state.gpus)
         async with self._host_ram.reserved(sum(d["live_bytes"] for d in devices.values())):

@@ -8,9 +8,7 @@ from contextlib import asynccontextmanager
 from ..concurrency import in_thread
 from ..diagnosis.host import host_memory
 from ..model import RefusedError
-from ..units import GIB, format_bytes
-
-_SPARE_BYTES = GIB
+from ..units import format_bytes
 
 
 class HostRam:
@@ -20,8 +18,9 @@ class HostRam:
     @asynccontextmanager
     async def reserved(self, size: int) -> AsyncIterator[None]:
         """Within the cgroup's limit, until the copy has ended and so shows as used."""
-        available = max((await in_thread(host_memory)).available_bytes - self._reserved, 0)
-        if available < size + _SPARE_BYTES:
+        host = await in_thread(host_memory)
+        if host.bytes_for_parks - self._reserved < size:
+            available = max(host.available_bytes - self._reserved, 0)
             sizes = f"{format_bytes(size)} of RAM, and {format_bytes(available)} is available"
             raise RefusedError("no_host_memory", f"Parking needs over {sizes}.")
         self._reserved += size

@@ -58,7 +58,13 @@ class Parking:
         launch.move(ParkState("parking", name))
         reached = ParkState("running")
         try:
-            await launch.agent.work("close_gate", method=name)
+            # Somebody waits for a turn, and a full collection takes longer than moving garbage.
+            collect = name == "driver" or order.request.why != "turn"
+            await launch.agent.work("close_gate", method=name, collect=collect)
+            if order.request.why == "turn":
+                await launch.agent.refresh_status()
+                if launch.agent.status["runs_own_code"]:
+                    raise RefusedError("busy", f"{holder.label} has a thread or a task running.")
             report = partial(self._under_way.report, holder.id, "park")
             reached = await method.park(kernel, launch, order, report)
         finally:

@@ -5,7 +5,7 @@ than is needed. Nobody at all, if it would not be enough.
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from ..allowed import is_spared
@@ -19,6 +19,13 @@ class Step:
     #: About what it frees on the GPU in question.
     gain: int
     method: ParkMethodName | None = None
+
+    @property
+    def host_bytes(self) -> int:
+        memory = self.holder.memory
+        if self.method == "tensors" and memory:
+            return memory.live_bytes or 0
+        return (self.holder.bytes or 0) if self.action == "park" else 0
 
 
 def may_give_way(holder: Holder, action: Action, *, asked: bool = False) -> bool:
@@ -36,10 +43,11 @@ class Ways:
         actions: Sequence[Action],
         *,
         asked: bool = False,
-        ruled_out: Container[tuple[str, Action]] = (),
+        ruled_out: Set[tuple[str, Action]] = frozenset(),
     ) -> None:
         self._gpu = gpu
         self._holders = sorted(holders, key=_last_used)
+        self._actions = actions
         self._asked = asked
         self._ruled_out = ruled_out
         #: Moving tensors comes between a release and whatever takes the context too.
@@ -54,7 +62,24 @@ class Ways:
         self._best: dict[str, int] = {}
         self._most = 0
 
-    def enough_for(self, shortfall: int) -> tuple[Step, ...]:
+    def enough_for(
+        self, shortfall: int, *, beside: str | None = None, host_bytes: float = math.inf
+    ) -> tuple[Step, ...]:
+        """Without the holder whose id is ``beside``, and within that much host RAM."""
+        steps = self._gentlest(shortfall)
+        holders, ruled_out = self._holders, self._ruled_out
+        is_own = (holder.id == beside for holder in holders if self._gpu.exclusive)
+        if any(step.holder.id == beside for step in steps) or any(is_own):
+            holders = [holder for holder in holders if holder.id != beside]
+        elif steps and sum(step.host_bytes for step in steps) > max(host_bytes, 0):
+            largest = max(steps, key=lambda step: step.host_bytes)
+            ruled_out = {*ruled_out, (largest.holder.id, largest.action)}
+        else:
+            return steps
+        fewer = Ways(self._gpu, holders, self._actions, asked=self._asked, ruled_out=ruled_out)
+        return fewer.enough_for(shortfall, beside=beside, host_bytes=host_bytes)
+
+    def _gentlest(self, shortfall: int) -> tuple[Step, ...]:
         if self._gpu.exclusive:  # A context is all that it takes to block it.
             self._find_steps(math.inf)
             steps = tuple(self._tiers[-1].values())

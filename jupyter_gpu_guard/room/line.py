@@ -2,7 +2,8 @@
 
 Each process keeps its own needs in memory, and publishes them in a shared file at every turn. It
 plans for the whole line, and grants only its own. So nobody waits on a process that has died or
-stopped, and a file that is lost is whole again after a turn of each.
+stopped, and a file that is lost is whole again after a turn of each. A guard that takes turns
+publishes its offer there too.
 
 ``look``, ``turn`` and ``pause`` block, and are not for an event loop.
 """
@@ -25,14 +26,16 @@ from ..codec import decode
 from ..identity import identity_of, is_alive
 from ..model import RefusedError
 from .planner import Need, plan
+from .turns import Offer
 
 #: How long room stays reserved unless it is used. A cell may first have its data to load.
-RESERVED_SECONDS = {"command": 60, "cell": 600, "restore": 600}
+RESERVED_SECONDS = {"command": 60, "cell": 600, "restore": 600, "allocation": 10}
 #: A need that its process has not repeated for this long is passed over.
 _SILENT_SECONDS = 15
 #: An older reading grants nothing, and a reservation that has ended is remembered this long.
 _OLDEST_READING_SECONDS = 30
 _LOCK_SECONDS = 5
+_REPEAT_OFFER_SECONDS = 2
 _GLANCE_SECONDS = 0.05
 _CLAIM = "claim-"
 
@@ -47,6 +50,13 @@ class _Entry:
     #: What its processes had on each GPU when it was granted.
     held_before: dict[str, int] = field(default_factory=dict)
     #: Several of a Hub's users may share one account.
+    hub_user: str | None = None
+
+
+@dataclass(frozen=True)
+class _Offering:
+    offer: Offer
+    owner: str
     hub_user: str | None = None
 
 
@@ -68,6 +78,8 @@ class Line:
         self._hub_user = os.environ.get(HUB_USER_VARIABLE)
         self._own: dict[str, _Entry] = {}
         self._others: Sequence[_Entry] = ()
+        self._offer: Offer | None = None
+        self._offerings: Sequence[_Offering] = ()
         self._seen: object = None
 
     def grant_of(self, need_id: str) -> dict[str, int] | None:
@@ -76,8 +88,19 @@ class Line:
         return entry.need.sizes if entry and entry.need.granted else None
 
     @property
-    def is_joined(self) -> bool:
-        return bool(self._own)
+    def offers(self) -> list[Offer]:
+        """Those of this user's guards that take turns."""
+        others = (one.offer for one in self._offerings if one.hub_user == self._hub_user)
+        return [*others, *filter(None, [self._offer])]
+
+    @property
+    def others_call_for_room(self) -> bool:
+        now = time.monotonic()
+        return any(entry.need.calls_for_room and entry.until > now for entry in self._others)
+
+    def has_news(self, own: Sequence[Need], offer: Offer | None) -> bool:
+        """Whether there is anything to publish or to withdraw."""
+        return bool(own or self._own) or self._to_publish(offer, own) != self._offer
 
     def is_reserved(self, need_id: str) -> bool:
         entry = self._own.get(need_id)
@@ -89,17 +112,20 @@ class Line:
 
     def look(self) -> bool:
         """Catch up with the others, and say whether there was news. It needs no lock."""
-        before, self._others = self._others, self._read_others()
+        before, self._seen = self._others, self._stamp()
+        self._read_others()
         return before != self._others
 
-    def turn(self, snapshot: Snapshot, own: Sequence[Need]) -> None:
+    def turn(self, snapshot: Snapshot, own: Sequence[Need], offer: Offer | None = None) -> None:
         """Publish these needs, withdraw this process's other ones, and grant those that may go."""
+        self._offer = self._to_publish(offer, own)
         try:
             with storage.locked(self._path, _LOCK_SECONDS):
                 self._turn(snapshot, own)
         except (RefusedError, OSError):
             # A read-only or full home directory must not stop a job.
-            self._others = self._read_others()
+            self._seen = self._stamp()
+            self._read_others()
             self._advance(snapshot, own)
 
     def nudge(self) -> None:
@@ -108,22 +134,36 @@ class Line:
             with suppress(OSError):
                 os.utime(self._path)
 
-    def pause(self, seconds: float) -> None:
-        """Until the line has changed since this process's last turn, or for that long."""
+    def pause(self, seconds: float) -> bool:
+        """Until the line has changed since it was last seen, or for that long. It says which."""
         deadline = time.monotonic() + seconds
         while True:
             time.sleep(_GLANCE_SECONDS)
-            if self._stamp() != self._seen or time.monotonic() >= deadline:
-                return
+            if (changed := self._stamp() != self._seen) or time.monotonic() >= deadline:
+                return changed
+
+    def _to_publish(self, offer: Offer | None, own: Sequence[Need]) -> Offer | None:
+        """Each write wakes the other guards, so the same offer is seldom written again."""
+        earlier = self._offer
+        if offer is None or earlier is None:
+            return offer
+        if (offer.holders, offer.parked_bytes) != (earlier.holders, earlier.parked_bytes):
+            return offer
+        needs = (*own, *(entry.need for entry in self._others))
+        is_due = offer.read_at > earlier.read_at + _REPEAT_OFFER_SECONDS
+        if is_due or any(earlier.read_at < need.asked_at <= offer.read_at for need in needs):
+            return replace(earlier, read_at=offer.read_at)
+        return earlier
 
     def _turn(self, snapshot: Snapshot, own: Sequence[Need]) -> None:
-        stored = list(self._stored())
-        self._others = self._read_others(stored)
+        stored, stored_offerings = self._read_others()
         self._advance(snapshot, own)
         others = [entry for entry in self._others if not entry.need.id.startswith(_CLAIM)]
-        published = [*others, *self._own.values()]
-        if sorted(published, key=_place) != sorted(stored, key=_place):
-            storage.save(self._path, {"entries": published})
+        entries = sorted([*others, *self._own.values()], key=_place)
+        offering = [_Offering(self._offer, self._owner, self._hub_user)] if self._offer else []
+        offerings = sorted([*self._offerings, *offering], key=lambda one: one.owner)
+        if (entries, offerings) != (stored, stored_offerings):
+            storage.save(self._path, {"entries": entries, "offers": offerings})
         self._seen = self._stamp()
 
     def _advance(self, snapshot: Snapshot, own: Sequence[Need]) -> None:
@@ -142,7 +182,7 @@ class Line:
             if one.verdict == "go" and need.ready and need.id in entries:
                 entries[need.id] = replace(
                     entries[need.id],
-                    need=replace(need, sizes=one.takes, granted=True),
+                    need=replace(need, sizes=one.takes, granted=True, asks={}),
                     until=now + RESERVED_SECONDS[need.kind],
                     held_before={gpu: _held(snapshot, need, gpu) for gpu in one.takes},
                 )
@@ -170,31 +210,32 @@ class Line:
         for entry in sorted(entries, key=_place):
             need = entry.need
             if entry.hub_user and self._hub_user and entry.hub_user != self._hub_user:
-                need = replace(need, label="Another user", kernel_id=None)
+                need = replace(need, label="Another user", kernel_id=None, asks={})
             if need.granted:
                 need = replace(need, sizes=_unused(entry, snapshot))
             if entry.until > snapshot.clock and (need.sizes or not need.granted):
                 line.append(need)
         return line
 
-    def _read_others(self, stored: Sequence[_Entry] | None = None) -> list[_Entry]:
-        oldest = time.monotonic() - _OLDEST_READING_SECONDS
-        entries = [*(self._stored() if stored is None else stored), *self._claims()]
-        owners = {entry.owner for entry in entries} - {self._owner}
-        living = {owner for owner in owners if is_alive(owner)}
-        return [entry for entry in entries if entry.owner in living and entry.until > oldest]
+    def _read_others(self) -> tuple[list[_Entry], list[_Offering]]:
+        """It returns all that is stored, whoever's it is."""
+        stored = self._load(self._path.name)
+        entries = list(_decoded(_Entry, stored.get("entries")))
+        offerings = list(_decoded(_Offering, stored.get("offers")))
+        everyones, oldest = [*entries, *self._claims()], time.monotonic() - _OLDEST_READING_SECONDS
+        owners = {one.owner for one in everyones} | {one.owner for one in offerings}
+        living = set(filter(is_alive, owners - {self._owner}))
+        self._others = [one for one in everyones if one.owner in living and one.until > oldest]
+        self._offerings = [one for one in offerings if one.owner in living]
+        return entries, offerings
 
-    def _stored(self) -> Iterator[_Entry]:
-        return self._decoded(_Entry, self._path.name, "entries")
-
-    def _decoded(self, kind: type[Any], name: str, key: str) -> Iterator[Any]:
-        """What cannot be read counts as absent, since its owner writes it again."""
-        with suppress(RefusedError, TypeError):
-            for fields in storage.load(self._path.with_name(name)).get(key, ()):
-                yield decode(kind, fields)
+    def _load(self, name: str) -> dict[str, Any]:
+        with suppress(RefusedError):
+            return storage.load(self._path.with_name(name))
+        return {}
 
     def _claims(self) -> Iterator[_Entry]:
-        for claim in self._decoded(_Claim, "claims.json", "claims"):
+        for claim in _decoded(_Claim, self._load("claims.json").get("claims")):
             left = claim.at + RESERVED_SECONDS["command"] - time.time()
             if 0 < left <= RESERVED_SECONDS["command"] and (owner := identity_of(claim.pid)):
                 sizes, key = {claim.gpu: claim.bytes}, f"{_CLAIM}{claim.pid}"
@@ -210,6 +251,13 @@ class Line:
     @cached_property
     def _path(self) -> Path:
         return storage.runtime_directory() / "line.json"
+
+
+def _decoded(kind: type[Any], items: Any) -> Iterator[Any]:
+    """What cannot be read counts as absent, since its owner writes it again."""
+    with suppress(TypeError, ValueError):
+        for fields in items:
+            yield decode(kind, fields)
 
 
 def _place(entry: _Entry) -> tuple[float, str]:

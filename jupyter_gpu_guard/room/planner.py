@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -21,12 +21,16 @@ _CONTEXT_BYTES = 512 * MIB
 _MOST_NAMED = 3
 
 
+#: An estimate only has idle holders make room. It is granted nothing, and has no plan.
+Kind = Literal["cell", "restore", "command", "allocation", "estimate"]
+
+
 @dataclass(frozen=True)
 class Need:
     """A claim to free memory, or once it is granted, what of that is not yet in use."""
 
     id: str
-    kind: Literal["cell", "restore", "command"]
+    kind: Kind
     label: str
     #: By GPU UUID. A command takes any one of them, and the other kinds need all together.
     sizes: dict[str, int]
@@ -39,6 +43,20 @@ class Need:
     #: One that is not ready keeps its place, but is granted nothing and holds nobody up.
     ready: bool = True
     granted: bool = False
+    #: It cannot try again, and so goes only while nothing of the user's is busy on its GPUs.
+    needs_quiet: bool = False
+    #: An estimate for which some room is better than none.
+    in_part: bool = False
+    #: Only a person can make room for it, so meanwhile it holds nobody up.
+    stalled: bool = False
+    #: The holders that are asked to give way for it: by ``release``, or by a method of parking.
+    asks: dict[str, str] = field(default_factory=dict)
+    #: When it was first published, which for a second attempt is later than ``since``.
+    asked_at: float = 0
+
+    @property
+    def calls_for_room(self) -> bool:
+        return self.ready and not self.granted
 
 
 @dataclass(frozen=True)
@@ -67,7 +85,9 @@ class Means:
     actions: tuple[Action, ...] = ()
     need_ids: Container[str] = ()
     #: Holders and actions that are not to be tried.
-    ruled_out: Container[tuple[str, Action]] = ()
+    ruled_out: Set[tuple[str, Action]] = frozenset()
+    #: The host RAM that parks for a need may take.
+    host_bytes: Callable[[Need], float] = lambda need: math.inf
 
 
 _NO_MEANS = Means()
@@ -87,7 +107,7 @@ def plan(state: State, needs: Sequence[Need], means: Means = _NO_MEANS) -> list[
                 cards[usage.gpu].holders.append((usage.bytes or 0, holder))
 
     waiting = []
-    for need in needs:
+    for need in (need for need in needs if need.kind != "estimate"):
         own = next((by_key[key] for key in (need.holder_id, *need.pids) if key in by_key), None)
         for card in (cards[gpu] for gpu in need.sizes if gpu in cards):
             if need.granted:
@@ -119,12 +139,12 @@ def _plan_one(need: Need, own: Holder | None, cards: dict[str, _Card], means: Me
 
     short = sorted((ask for ask in possible if not ask.fits), key=lambda ask: ask.shortfall)
     for ask in short if need.ready and need.id in means.need_ids else ():
-        if steps := ask.card.make_room(ask.shortfall, own):
+        if steps := ask.card.make_room(ask.shortfall, need, own):
             result = ask.as_plan("wait", steps)
             break
     else:
         result = short[0].as_plan("wait")
-    for ask in possible if need.ready else ():
+    for ask in possible if need.ready and not need.stalled else ():
         ask.join_line()
     return result
 
@@ -155,12 +175,18 @@ class _Card:
         # A restore that runs out of room is fatal, and others may take more than they said.
         self.is_shut |= need.kind == "restore" or self.gpu.exclusive
 
-    def make_room(self, shortfall: int, own: Holder | None) -> tuple[Step, ...]:
-        steps = self._ways.enough_for(shortfall) if self._means and not self.is_shut else ()
-        if not steps or any(step.holder is own for step in steps):
+    def make_room(self, shortfall: int, need: Need, own: Holder | None) -> tuple[Step, ...]:
+        if self._means is None or self.is_shut:
             return ()
-        self._means = None
+        beside, host_bytes = own.id if own else None, self._means.host_bytes(need)
+        steps = self._ways.enough_for(shortfall, beside=beside, host_bytes=host_bytes)
+        self._means = None if steps else self._means
         return steps
+
+    def at_work_beside(self, own: Holder | None) -> tuple[Holder, ...]:
+        """The user's busy holders, but for those that wait themselves."""
+        busy = (h for _, h in self.holders if h.state == "busy" and h.kind != "other_user")
+        return tuple(h for h in busy if h is not own and h.id not in self.held_by_waiters)
 
     def surplus(self, shortfall: int) -> int:
         """How much more than that comes free, at least, whichever holders leave to cover it."""
@@ -218,14 +244,16 @@ class _Ask:
         # A framework uses its own cache before it asks the driver.
         cache = own.memory.cache_on(uuid) if own and own.memory and need.kind == "cell" else 0
         self.size = max(need.sizes[uuid] - cache, 0)
-        self.shortfall = self.size + card.wanted - card.free
         self._own_bytes = own.bytes_on(uuid) if own else 0
         self.is_possible = self.size <= card.capacity - self._own_bytes
         # Those before it wait for its holder, which cannot finish while it waits itself.
         goes_ahead = own is not None and own.id in card.awaited
+        self.shortfall = self.size + (0 if goes_ahead else card.wanted) - card.free
+        self._at_work = card.at_work_beside(own) if need.needs_quiet else ()
+        is_disturbed = self._at_work or (need.needs_quiet and card.reserved)
         is_taken = card.gpu.exclusive and any(holder is not own for _, holder in card.holders)
         room = card.free if goes_ahead else min(card.free, card.slack)
-        self.fits = self.size <= max(room, 0) and not (card.is_shut or is_taken)
+        self.fits = self.size <= max(room, 0) and not (card.is_shut or is_taken or is_disturbed)
 
     def as_plan(self, verdict: Literal["wait", "never"], steps: tuple[Step, ...] = ()) -> Plan:
         card = self.card
@@ -256,4 +284,4 @@ class _Ask:
         card = self.card
         if card.gpu.exclusive or self.size + card.wanted > (card.gpu.free_bytes or 0):
             return card.largest_beside(self.own)
-        return ()
+        return self._at_work

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from datetime import datetime, timedelta
 
-from ..model import Finding, Gpu, Holder, State, Waiter
+from ..model import Finding, Gpu, Holder, Remedy, State, Waiter
 from ..units import format_bytes, format_duration
 from .planner import Plan
 from .remedies import remedies_for_room
@@ -85,6 +85,10 @@ def as_waiter(plan: Plan) -> Waiter:
     )
 
 
+def waits_for_quiet(plan: Plan) -> bool:
+    return plan.need.needs_quiet and bool(plan.holders) and not plan.shortfall
+
+
 def as_finding(plan: Plan, state: State, now: datetime) -> Finding:
     """Why a kernel's need has to wait, and what would end the wait."""
     need, gpu = plan.need, plan.gpu
@@ -102,6 +106,11 @@ def as_finding(plan: Plan, state: State, now: datetime) -> Finding:
     is_next = plan.verdict != "never" and not plan.after
     place = [] if is_next and not need.ready else [_describe_place(plan)]
     opening = f"It needs {wanted}{' to resume' if resuming else ''}{free}."
+    if waits_for_quiet(plan):
+        why = "The driver's restore cannot try again, so it waits while other work is on the GPU."
+        anyway = Remedy("resume", "Resume now", need.holder_id)
+        holders, summary = tuple(h.id for h in plan.holders), f"{why} {evidence[0]}"
+        return Finding("contention", summary, holders, remedies=(anyway,), observed_at=now)
     room = state.room_on(gpu, need.holder_id) + plan.shortfall
     remedies = remedies_for_room(state, gpu, room, need.holder_id) if plan.holders else ()
     return Finding(

@@ -318,7 +318,7 @@ Kernel:
       type: [object, 'null']
       required: [kind, needed_bytes, summary, granted, holds, cell_waits, cell_id]
       properties:
-        kind: { enum: [cell, restore] }
+        kind: { enum: [cell, restore, allocation] }
         needed_bytes: { type: integer }
         summary: { $ref: '#/Text', description: Its place and whom it waits for. Null when nothing is in its way }
         granted: { type: boolean }
@@ -326,6 +326,12 @@ Kernel:
         cell_waits: { type: boolean, description: A cell is held at its gate }
         may_run_parked: { type: boolean, description: That cell can run without the GPU }
         cell_id: { $ref: '#/Text', description: The `cellId` in that cell's metadata }
+        source: { $ref: '#/Text', description: The code of the cell whose allocation waits }
+    turn:
+      description: Who gave way for its latest cell that needed room
+      type: [object, 'null']
+      required: [message, source]
+      properties: { message: { type: string }, source: { type: string, description: That cell's code } }
     holder_id: { type: string, description: Changes with each launch }
     wants_gpu: { type: boolean, description: 'It imported a GPU framework, or its notebook used a GPU before' }
     warning_seen: { type: boolean, description: A client has shown this warning }
@@ -402,6 +408,7 @@ Preferences:
     version: { type: string, description: Of the server extension }
     allow_park: { type: boolean }
     grow_on_demand: { type: boolean }
+    take_turns: { type: boolean }
     locked: { $ref: '#/Texts', description: Those that the server's settings fix }
     park_proof:
       description: Whether parking a disposable process worked with this driver and these GPUs
@@ -417,7 +424,10 @@ Preferences:
 PreferencesChange:
   type: object
   additionalProperties: false
-  properties: { allow_park: { type: boolean }, grow_on_demand: { type: boolean } }
+  properties:
+    allow_park: { type: boolean }
+    grow_on_demand: { type: boolean }
+    take_turns: { type: boolean }
 
 JournalEntry:
   description: Also sent as the Jupyter event `urn:jupyter-gpu-guard:action:v1`
@@ -435,7 +445,7 @@ JournalEntry:
     kernel_id: { $ref: '#/Text' }
     paths: { $ref: '#/Texts', description: The kernel's notebooks }
     actor: { type: string, description: Who asked }
-    why: { enum: [request, cell, idle_policy, hub_request] }
+    why: { enum: [request, cell, idle_policy, hub_request, turn] }
     freed_bytes: { $ref: '#/Size' }
     message: { type: string }
 

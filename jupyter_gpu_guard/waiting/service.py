@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from ..actions.dispatcher import Dispatcher
 from ..actions.giving_way import give_way
 from ..actions.request import ActionRequest
 from ..attribution.survey import Snapshot
-from ..concurrency import Tasks, in_thread, is_set_within
+from ..concurrency import Signal, Tasks, in_thread, is_set_within
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Event, Launch
 from ..kernels.park_state import ParkState
@@ -44,6 +45,8 @@ class Waits:
         tasks: Tasks,
         announce: Callable[[str], None],
     ) -> None:
+        #: Called after each turn in the line.
+        self.turned: Signal[[Snapshot]] = Signal(tasks.log)
         self._tickets = tickets
         self._registry = registry
         self._monitor = monitor
@@ -62,12 +65,12 @@ class Waits:
 
     async def join(self, kernel: Kernel, size: int, gpu: str | None, holds: bool) -> None:
         await cells.join(self._tickets, kernel, await self._monitor.fresh(), size, gpu, holds)
-        self._turn_soon()
+        self.turn_soon()
 
     async def leave(self, kernel: Kernel) -> None:
         if kernel.launch:
             await cells.leave(self._tickets, kernel.launch)
-            self._turn_soon()
+            self.turn_soon()
 
     def describe(self, kernel: Kernel) -> tuple[dict[str, Any] | None, Finding | None]:
         """A kernel's wait, and what is in its way."""
@@ -78,7 +81,8 @@ class Waits:
             restart = Remedy("restart", f"Restart {kernel.label}", launch.id)
             lost = Finding("driver_broken", launch.park.trouble or "", remedies=(restart,))
             return None, lost if launch.cells.held else None
-        ticket = self._tickets.find(launch, "restore") or self._tickets.find(launch, "cell")
+        find = partial(self._tickets.find, launch)
+        ticket = find("restore") or find("allocation") or find("cell")
         if ticket is None or (isinstance(ticket, CellTicket) and ticket.used):
             return None, None
         planned = self._tickets.plan_for(ticket, snapshot)
@@ -94,7 +98,10 @@ class Waits:
             and launch.park.is_away
             and not launch.park.bars_cuda,
             "cell_id": launch.cells.held_cell_id,
+            "source": launch.cells.last_source if ticket.kind == "allocation" else None,
         }
+        if stuck and ticket.is_served:
+            return wait, None  # There is nothing for a person to do.
         if stuck:
             return wait, as_finding(stuck, snapshot.state, datetime.now(UTC))
         return wait, Finding("driver_broken", launch.park.trouble) if launch.park.trouble else None
@@ -115,19 +122,20 @@ class Waits:
                 self._tasks.start(cells.leave_unless_holding(self._tickets, ticket, launch))
         # Others' cells come and go by the hundred, and a turn is due soon anyway.
         if event.startswith(("gate_", "park_")) or (event == "ended" and self._tickets.all):
-            self._turn_soon()
+            self.turn_soon()
             self._announce(kernel.id)
 
     def _on_reading(self, snapshot: Snapshot) -> None:
-        if not self._tickets.all:  # Otherwise the reading may be a turn's own.
-            self._turn_soon()
+        # Otherwise the reading may be a turn's own.
+        if not (self._tickets.all or self._tickets.room_is_called_for):
+            self.turn_soon()
 
     def _on_action(self) -> None:
         in_thread(self._tickets.line.nudge)
-        if self._tickets.all:
-            self._turn_soon()
+        if self._tickets.all or self._tickets.room_is_called_for:
+            self.turn_soon()
 
-    def _turn_soon(self) -> None:
+    def turn_soon(self) -> None:
         self._wake.set()
         if self._loop is None or self._loop.done():
             self._loop = self._tasks.start(self._take_turns())
@@ -140,28 +148,33 @@ class Waits:
                 await self._turn()
             except Exception:
                 self._tasks.log.exception("GPU Guard could not take its turn in the line")
-            if had_tickets or self._tickets.all:
+            if had_tickets or self._tickets.all or self._tickets.room_is_called_for:
                 await is_set_within(self._wake, _TURN_SECONDS)
                 self._wake.set()
 
     async def _turn(self) -> None:
         tickets, monitor = self._tickets, self._monitor
         await self._follow_tickets()
-        if any(ticket.ready and not tickets.is_granted(ticket) for ticket in tickets.all):
+        if was_called_for := tickets.room_is_called_for:
             snapshot: Snapshot | None = await monitor.fresh()
         else:
             snapshot = await monitor.recent(background=True) if tickets.all else monitor.latest
         if snapshot:
             await tickets.turn(snapshot)
             await self._follow_tickets()
-            self._release_caches(snapshot)
+            if not tickets.offers.take_turns:
+                self._release_caches(snapshot)
+            elif tickets.room_is_called_for and not was_called_for:
+                self._wake.set()  # The offer has to come from a fresh reading.
+            self.turned(snapshot)
             self._announce_news()
 
     async def _follow_tickets(self) -> None:
         for ticket in self._tickets.all:
+            is_due = self._tickets.is_granted(ticket) and not ticket.used
             if isinstance(ticket, CellTicket) and ticket.launch:
                 self._run_errand(ticket, cells.follow, self._tickets, ticket, ticket.launch)
-            elif ticket.launch and self._tickets.is_granted(ticket) and not ticket.used:
+            elif ticket.kind == "restore" and ticket.launch and is_due:
                 self._run_errand(ticket, self._resume, ticket, ticket.launch)
         await asyncio.sleep(0)  # Most errands are over at once, and none is waited for.
 
@@ -177,8 +190,10 @@ class Waits:
         if ticket and not wanted and not ticket.used:
             self._tickets.remove(ticket)
         elif wanted and ticket is None:
-            self._tickets.add(Ticket("restore", launch, {}))
-            self._turn_soon()
+            turns = self._tickets.offers.take_turns
+            quiet = turns and launch.park.bars_cuda
+            self._tickets.add(Ticket("restore", launch, {}, is_served=turns, needs_quiet=quiet))
+            self.turn_soon()
 
     async def _watch_gate(self, launch: Launch) -> None:
         """A task that calls CUDA in a parked kernel wants it back too, and sends no event."""

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
-from typing import Literal
+from typing import Protocol
 
 from ..attribution.survey import Snapshot
 from ..concurrency import in_thread
@@ -19,10 +19,9 @@ from ..kernels.launch import Launch
 from ..kernels.registry import KernelRegistry
 from ..model import Holder, Reservation, State
 from ..room.line import Line
-from ..room.planner import Need, Plan, plan
-from ..room.wording import as_finding, as_waiter
-
-Kind = Literal["cell", "restore"]
+from ..room.planner import Kind, Need, Plan, plan
+from ..room.turns import Offer
+from ..room.wording import as_finding, as_waiter, waits_for_quiet
 
 
 @dataclass(eq=False)
@@ -38,6 +37,14 @@ class Ticket:
     ready: bool = True
     #: What it was granted for has begun.
     used: bool = False
+    #: Holders give way for it by themselves, or are about to say whether they will.
+    is_served: bool = False
+    #: These are as in its ``Need``, and only for taking turns.
+    needs_quiet: bool = False
+    in_part: bool = False
+    stalled: bool = False
+    asks: dict[str, str] = field(default_factory=dict)
+    asked_at: float = field(default_factory=time.monotonic)
 
     def renew(self) -> None:
         """Give up what it was granted, and keep its place."""
@@ -56,11 +63,24 @@ class Ticket:
             sizes = self.launch.resume_needs.items()
             need = replace(need, sizes={gpu: 0 if is_there(gpu) else size for gpu, size in sizes})
         pids = tuple(dict.fromkeys((root.pid, *(holder.pids if holder else ()))))
-        return replace(need, label=root.label, pids=pids, holder_id=root.id, kernel_id=root.name)
+        need = replace(need, label=root.label, pids=pids, holder_id=root.id, kernel_id=root.name)
+        # A person who asks for a resume has chosen the moment.
+        need = replace(need, needs_quiet=self.needs_quiet and not self.used, in_part=self.in_part)
+        return replace(need, stalled=self.stalled, asks=self.asks, asked_at=self.asked_at)
+
+
+class Offers(Protocol):
+    @property
+    def take_turns(self) -> bool: ...
+
+    def offer(self, snapshot: Snapshot, *, is_wanted: bool) -> Offer | None: ...
 
 
 class Tickets:
-    def __init__(self, registry: KernelRegistry, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, registry: KernelRegistry, offers: Offers, changed: Callable[[], None]
+    ) -> None:
+        self.offers = offers
         self.line = Line()
         self.all: list[Ticket] = []
         self._registry = registry
@@ -83,10 +103,19 @@ class Tickets:
     def is_granted(self, ticket: Ticket) -> bool:
         return self.line.grant_of(ticket.id) is not None
 
+    @property
+    def room_is_called_for(self) -> bool:
+        """By a need of this guard's, or by another's that its kernels may give way to."""
+        if any(ticket.ready and not self.is_granted(ticket) for ticket in self.all):
+            return True
+        return self.line.others_call_for_room and self.offers.take_turns
+
     async def turn(self, snapshot: Snapshot) -> None:
+        offer = self.offers.offer(snapshot, is_wanted=self.room_is_called_for)
         async with self._turning:
-            if self.all or self.line.is_joined:
-                await in_thread(partial(self.line.turn, snapshot, self._own(snapshot.state)))
+            own = self._own(snapshot.state)
+            if self.line.has_news(own, offer):
+                await in_thread(partial(self.line.turn, snapshot, own, offer))
             elif not await in_thread(self.line.look):
                 return
         self._changed()
@@ -146,7 +175,7 @@ class Tickets:
 
 
 def _unable_to_resume(holder: Holder, restore: Plan | None, state: State) -> Holder:
-    if restore is None or holder.kernel is None:
+    if restore is None or holder.kernel is None or waits_for_quiet(restore):
         return holder
     why = as_finding(restore, state, datetime.now(UTC)).summary
     return replace(holder, note=why, kernel=replace(holder.kernel, resume_refusal=why))

@@ -169,6 +169,17 @@ def test_nothing_is_granted_on_old_figures_or_beside_a_restore():
     assert verdicts(machine(), need("back", 2, "restore", granted=True), need("a", 1)) == ["wait"]
 
 
+def test_a_restore_that_cannot_try_again_goes_beside_no_work_and_no_grant():
+    back = need("back", 2, "restore", needs_quiet=True)
+    working = machine(kernel("working", 2, state="busy"))
+    assert verdicts(machine(kernel("idle", 2)), back) == ["go"]
+    assert verdicts(working, back) == ["wait"]
+    assert verdicts(working, need("a", 2, "allocation", holder_id="working"), back) == [
+        "go",
+        "wait",
+    ]
+
+
 def test_caches_go_first_and_then_the_least_recently_used():
     state = machine(
         kernel("recent", 8, idle_hours=1),

@@ -86,9 +86,12 @@ def unnumbered(text):
     return re.sub(r"\d+|-[0-9a-f]{12}", "#", text)
 
 
-@pytest.mark.parametrize("version", ["5", "6", "7"])
-def test_a_kernel_behaves_as_it_does_without_the_extension(servers, version):
+@pytest.mark.parametrize(
+    ("version", "turns"), [("5", False), ("6", False), ("7", False), ("6", True), ("7", True)]
+)
+def test_a_kernel_behaves_as_it_does_without_the_extension(servers, version, turns):
     guarded, plain = servers
+    guarded.request("PATCH", "preferences", {"take_turns": turns, "grow_on_demand": False})
     label = f"{version}.ipynb"
 
     def visit_supported():

@@ -34,6 +34,7 @@ def connect() -> str | None:
 class Ipykernel:
     def __init__(self, kernel: Any) -> None:
         self.shell = kernel.shell
+        self.loop = kernel.io_loop.asyncio_loop
         self.standard_error = os.fstat(2)
         self._kernel = kernel
         self._agent = Agent(self)

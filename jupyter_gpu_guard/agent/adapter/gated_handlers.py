@@ -5,8 +5,8 @@ one. While the gate is closed, what a person runs waits for a resume. What clien
 own is answered without the user's objects, or kept for later. A gate that only holds a cell lets
 everything else pass.
 
-The patches are in only while the gate is closed or holds. Each returns the original's coroutine
-instead of awaiting it, so that no frame of ours is under a cell.
+The patches are in only while the gate is closed or holds, or turns are taken. Each returns the
+original's coroutine instead of awaiting it, so that no frame of ours is under a cell.
 """
 
 from __future__ import annotations
@@ -57,8 +57,8 @@ class GatedHandlers:
         """Deliver what was kept for later, and take the patches out when none is needed."""
         gate = self._gate
         with self._patching:
-            needed = gate.closed or gate.holding or gate.waiting or self._turned_back
-            if self._patches and not needed:
+            needed = gate.closed or gate.holding or gate.waiting or gate.before_cell
+            if self._patches and not (needed or self._turned_back):
                 self._patches.undo()
                 self._patches = None
         with suppress(IndexError):

@@ -18,6 +18,10 @@ class Pool(NamedTuple):
     exact: bool = True
     #: The driver leaves these out of the process's figure.
     managed_bytes: int = 0
+    #: The most that has been live, where it says.
+    peak_bytes: int = 0
+    #: What it will never grow beyond, where that was fixed at its first use.
+    limit_bytes: int | None = None
 
 
 class Buffer(NamedTuple):

@@ -34,9 +34,9 @@ class PyTorch(Framework):
                 for kind in ("reserved", "allocated", "requested", "inactive_split")
             )
             # The free part of a segment that is partly in use cannot be given back.
-            yield Pool(
-                device, reserved, requested or allocated, max(reserved - allocated - split, 0)
-            )
+            cache = max(reserved - allocated - split, 0)
+            peak = stats.get("allocated_bytes", {}).get("all", {}).get("peak", 0)
+            yield Pool(device, reserved, requested or allocated, cache, peak_bytes=peak)
 
     def empty_caches(self, devices: list[int]) -> bool:
         used = [pool for pool in self.pools(devices) if pool.reserved_bytes]

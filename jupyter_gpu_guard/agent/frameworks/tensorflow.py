@@ -6,6 +6,7 @@ import ctypes
 import math
 import os
 import sys
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Iterable, Iterator
 
@@ -43,7 +44,25 @@ class TensorFlow(Framework):
         for number, ordinal in enumerate(self._ordinals):
             info = config.experimental.get_memory_info(f"GPU:{number}")
             # It does not report its pool's size, of which the peak is a lower bound.
-            yield Pool(ordinal, info["peak"], info["current"], preallocated=not grows, exact=False)
+            pool = Pool(ordinal, info["peak"], info["current"], preallocated=not grows, exact=False)
+            yield pool._replace(peak_bytes=info["peak"], limit_bytes=self._limit(number))
+
+    def _limit(self, number: int) -> int | None:
+        """Unless the user has set it, it is a share of what was free at first use."""
+        config = self.module.config
+        if any(map(config.get_logical_device_configuration, config.get_visible_devices("GPU"))):
+            return None
+        with suppress(Exception):
+            native = sys.modules["tensorflow.python.client.pywrap_tf_session"]
+            context = sys.modules["tensorflow.python.eager.context"].context_safe()._context_handle
+            listed = sys.modules["tensorflow.python.pywrap_tfe"].TFE_ContextListDevices(context)
+            try:
+                for index in range(native.TF_DeviceListCount(listed)):
+                    if native.TF_DeviceListName(listed, index).endswith(f":GPU:{number}"):
+                        return int(native.TF_DeviceListMemoryBytes(listed, index))
+            finally:
+                native.TF_DeleteDeviceList(listed)
+        return None
 
     def array_types(self) -> Iterable[type]:
         return [self.module.__internal__.EagerTensor, self.module.Variable]

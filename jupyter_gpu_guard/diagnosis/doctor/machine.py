@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import platform
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ...agent import NATIVE_PART
 from ...model import Finding, Remedy, State
 from ...units import GIB, format_bytes
 from ...visible_devices import VISIBLE, visible_gpus
@@ -117,6 +120,20 @@ def check_host_memory(host: HostMemory) -> Iterator[Check]:
         finding = Finding("host_memory", summary, remedies=(grow, *advice("shared_memory")))
         check = replace(check, status="warning", finding=finding)
     yield check
+
+
+def check_native_part() -> Check:
+    name = "Taking turns"
+    if NATIVE_PART.exists():
+        return Check(name, "ok", "Allocations can wait for room")
+    detail = "Room is made only before a cell, since allocations cannot wait"
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        return Check(name, "ok", f"{detail} except on x86_64 and aarch64 Linux")
+    summary = "GPU Guard was installed without a C compiler, and so lacks its native part."
+    again = Remedy(
+        "advice", "Install a C compiler (cc), and then GPU Guard again with --no-cache-dir."
+    )
+    return Check(name, "warning", detail, Finding("unknown", summary, remedies=(again,)))
 
 
 def check_leftovers(state: State) -> Check:

@@ -39,6 +39,7 @@ def run_doctor(state: State, environment: Environment) -> Report:
         *check_libraries(environment),
         machine.check_compute_cache(facts, environment),
         *machine.check_host_memory(host_memory()),
+        machine.check_native_part(),
         machine.check_leftovers(state),
     )
     text = "\n".join(_lines(checks, environment))

@@ -1,0 +1,279 @@
+/* Lets an allocation that has failed wait for room, where it stands.
+ *
+ * PyTorch has no hook that can retry, so this rewrites three import slots of its libc10_cuda.so.
+ * The wait is under the allocator's lock, and perhaps under the GIL. So it uses nothing of
+ * Python's or PyTorch's, and talks to the guard itself: turns/allocations.py is the other end.
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <fnmatch.h>
+#include <link.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { OUT_OF_MEMORY = 2, SMALL_PAGE_BYTES = 2 << 20, DRIVER_TABLE_WORDS = 16 };
+enum { TICK_MS = 50, SILENCE_MS = 4000, SHUN_MS = 30000, SHORT_MS = 2000 };
+enum { GO = 'g', WAIT = '.', CURRENT = -1 };
+
+static struct sockaddr_un guard;
+static socklen_t guard_length;
+static char launch[128];
+/* 0 while no turns are taken. A forked child has another, and so never waits. */
+static atomic_int kernel;
+static atomic_llong silent_until, short_until;
+
+static long long now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
+}
+
+static void *of_driver(const char *name) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    return driver ? dlsym(driver, name) : NULL;
+}
+
+/* Interrupts. Python only notes one for its main thread, which in `backward` is not the one that
+ * waits. So for as long as any thread does, a handler of ours comes before Python's. */
+
+static pthread_mutex_t handlers = PTHREAD_MUTEX_INITIALIZER;
+static struct sigaction theirs;
+static atomic_uint interrupts;
+static int waiters;
+
+static void on_interrupt(int number, siginfo_t *details, void *context) {
+    if (theirs.sa_flags & SA_SIGINFO) theirs.sa_sigaction(number, details, context);
+    else theirs.sa_handler(number);
+    interrupts++;
+}
+
+/* It is also called at each tick, because ipykernel changes the handler around every cell. */
+static void listen_for_interrupts(int more_waiters) {
+    pthread_mutex_lock(&handlers);
+    waiters += more_waiters;
+    struct sigaction current;
+    sigaction(SIGINT, NULL, &current);
+    if (current.sa_sigaction == on_interrupt) {
+        if (!waiters) sigaction(SIGINT, &theirs, NULL);
+    } else if (waiters && current.sa_handler != SIG_IGN && current.sa_handler != SIG_DFL) {
+        theirs = current;
+        current.sa_sigaction = on_interrupt, current.sa_flags |= SA_SIGINFO;
+        sigaction(SIGINT, &current, NULL);
+    }
+    pthread_mutex_unlock(&handlers);
+}
+
+/* The wait */
+
+static bool send_request(int line, int device, size_t size, int attempt) {
+    int (*current)(int *) = of_driver("cuCtxGetDevice");
+    int (*uuid_of)(unsigned char *, int) = of_driver("cuDeviceGetUuid_v2");
+    unsigned char uuid[16];
+    if (!uuid_of || (device == CURRENT && current(&device)) || uuid_of(uuid, device)) return false;
+
+    struct ucred peer;
+    socklen_t length = sizeof peer;
+    if (connect(line, (struct sockaddr *)&guard, guard_length)) return false;
+    /* Anybody can take the name of a guard that has gone. */
+    if (getsockopt(line, SOL_SOCKET, SO_PEERCRED, &peer, &length)) return false;
+    if (peer.uid != geteuid()) return false;
+
+    char text[256];
+    int end = sprintf(text, "%s %zu %d ", launch, size, attempt);
+    for (int i = 0; i < 16; i++) end += sprintf(text + end, "%02x", uuid[i]);
+    text[end++] = '\n';
+    return send(line, text, end, MSG_NOSIGNAL) == end;
+}
+
+static bool is_granted(int line, unsigned interrupts_before) {
+    for (long long heard_at = now_ms(); interrupts == interrupts_before;) {
+        short_until = now_ms() + SHORT_MS;
+        char answer = 0;
+        if (poll(&(struct pollfd){.fd = line, .events = POLLIN}, 1, TICK_MS) > 0) {
+            if (read(line, &answer, 1) != 1 || answer != WAIT) return answer == GO;
+            heard_at = now_ms();
+        } else if (now_ms() - heard_at > SILENCE_MS) {
+            silent_until = now_ms() + SHUN_MS;
+            break;
+        }
+        listen_for_interrupts(0);
+    }
+    return false;
+}
+
+/* The room stays reserved until this. A child that was forked meanwhile has the socket too. */
+void end_turn(int line) {
+    shutdown(line, SHUT_RDWR);
+    close(line);
+}
+
+/* A line to the guard once that much is reserved on that GPU, or else -1. */
+int wait_for_room(int device, size_t size, int attempt) {
+    if (kernel != getpid() || now_ms() < silent_until) return -1;
+    int line = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (line < 0) return -1;
+    unsigned interrupts_before = interrupts;
+    listen_for_interrupts(+1);
+    bool granted = send_request(line, device, size, attempt) && is_granted(line, interrupts_before);
+    listen_for_interrupts(-1);
+    short_until = 0;
+    if (!granted) end_turn(line);
+    return granted ? line : -1;
+}
+
+/* Whether an allocation waits or is about to, so that asking PyTorch anything would block. */
+bool is_short(void) { return now_ms() < short_until; }
+
+/* Import slots */
+
+struct slot { void **place, *original, *ours; };
+static struct slot malloc_slot, rounding_slot, table_slot, page_slot;
+static int (*clear_error)(void);
+static pthread_mutex_t rewriting = PTHREAD_MUTEX_INITIALIZER;
+
+static void write_slot(void **place, void *value) {
+    size_t page = getpagesize();
+    if (!mprotect((void *)((size_t)place & -page), page, PROT_READ | PROT_WRITE))
+        __atomic_store_n(place, value, __ATOMIC_SEQ_CST);
+}
+
+static void redirect(struct slot *slot, void **place, void *ours) {
+    pthread_mutex_lock(&rewriting);
+    if (!slot->place) {
+        *slot = (struct slot){place, *place, ours};
+        write_slot(place, ours);
+    }
+    pthread_mutex_unlock(&rewriting);
+}
+
+/* Whoever has come after us goes on calling ours, which then only passes the call on. */
+static void restore(struct slot *slot) {
+    pthread_mutex_lock(&rewriting);
+    if (slot->place && *slot->place == slot->ours) {
+        write_slot(slot->place, slot->original);
+        slot->place = NULL;
+    }
+    pthread_mutex_unlock(&rewriting);
+}
+
+/* PyTorch's allocator. After a first failure it empties its own cache and asks again, so only
+ * the second failure waits. */
+
+static __thread struct { size_t size, created; bool has_failed; } request;
+
+static void note_outcome(int error) {
+    bool had_failed = request.has_failed;
+    request.has_failed = error == OUT_OF_MEMORY && !had_failed;
+    if (request.has_failed) short_until = now_ms() + SHORT_MS;
+    else if (had_failed) short_until = 0;
+}
+
+/* Each request begins here, and only here shows its size if it is then made of pages. */
+static size_t divisions_for(size_t size) {
+    request.size = size, request.created = 0, request.has_failed = false;
+    return ((size_t(*)(size_t))rounding_slot.original)(size);
+}
+
+static int allocate(void **pointer, size_t size) {
+    int (*original)(void **, size_t) = malloc_slot.original, error = original(pointer, size), line;
+    for (int attempt = 0; error == OUT_OF_MEMORY && request.has_failed; attempt++) {
+        if ((line = wait_for_room(CURRENT, size, attempt)) < 0) break;
+        clear_error();
+        error = original(pointer, size);
+        end_turn(line);
+    }
+    note_outcome(error);
+    return error;
+}
+
+static bool has_room(size_t size) {
+    int (*figures)(size_t *, size_t *) = of_driver("cuMemGetInfo_v2");
+    size_t room, total;
+    return !figures || figures(&room, &total) || room >= size;
+}
+
+/* The start of CUmemAllocationProp. */
+struct page_kind { int unread[3], device; };
+
+/* With expandable segments. It waits before the first page, so as to hold none meanwhile. */
+static int create_page(void *handle, size_t size, struct page_kind *kind, long long flags) {
+    int (*original)(void *, size_t, struct page_kind *, long long) = page_slot.original;
+    bool is_known = size > SMALL_PAGE_BYTES && request.size > request.created;
+    size_t left = is_known ? (request.size - request.created + size - 1) / size * size : size;
+    bool is_first = request.has_failed && !request.created;
+    int error = is_first && !has_room(left) ? OUT_OF_MEMORY : original(handle, size, kind, flags);
+    for (int attempt = 0; error == OUT_OF_MEMORY && request.has_failed; attempt++) {
+        int line = wait_for_room(kind->device, left, attempt);
+        error = original(handle, size, kind, flags);
+        if (line < 0) break;
+        end_turn(line);
+    }
+    request.created = error ? 0 : request.created + size;
+    if (error || size >= left) note_outcome(error);
+    return error;
+}
+
+/* PyTorch fills a table of the driver's functions when it first needs one. */
+static void **driver_table(void) {
+    void **table = ((void **(*)(void))table_slot.original)();
+    if (page_slot.place || kernel != getpid()) return table;
+    int (*look_up)(const char *, void **, int, long long, int *) = of_driver("cuGetProcAddress_v2");
+    void *exported = of_driver("cuMemCreate"), *looked_up = NULL;
+    if (look_up) look_up("cuMemCreate", &looked_up, 12000, 0, NULL);
+    for (int i = 0; i < DRIVER_TABLE_WORDS && !page_slot.place; i++)
+        if (table[i] && (table[i] == exported || table[i] == looked_up))
+            redirect(&page_slot, &table[i], create_page);
+    return table;
+}
+
+/* Whether PyTorch's allocations will wait. It has to be loaded already. */
+bool attach(void) {
+    void *library = dlopen("libc10_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+    struct link_map *map;
+    if (!library || dlinfo(library, RTLD_DI_LINKMAP, &map)) return false;
+    if (!(clear_error = dlsym(library, "cudaGetLastError"))) return false;
+    size_t tags[DT_NUM] = {0};
+    for (ElfW(Dyn) *entry = map->l_ld; entry->d_tag; entry++)
+        if (entry->d_tag < DT_NUM) tags[entry->d_tag] = entry->d_un.d_val;
+    /* Only glibc has turned these offsets into addresses. */
+    if (tags[DT_PLTREL] != DT_RELA || tags[DT_JMPREL] < map->l_addr) return false;
+
+    ElfW(Rela) *slots = (void *)tags[DT_JMPREL];
+    for (size_t i = 0; i < tags[DT_PLTRELSZ] / sizeof *slots; i++) {
+        ElfW(Sym) *symbol = (ElfW(Sym) *)tags[DT_SYMTAB] + ELF64_R_SYM(slots[i].r_info);
+        const char *name = (char *)tags[DT_STRTAB] + symbol->st_name;
+        void **place = (void **)(map->l_addr + slots[i].r_offset);
+        if (!strcmp(name, "cudaMalloc"))
+            redirect(&malloc_slot, place, allocate);
+        else if (!fnmatch("_ZN3c10*AllocatorConfig24roundup_power2_divisionsEm", name, 0))
+            redirect(&rounding_slot, place, divisions_for);
+        else if (!strcmp(name, "_ZN3c104cuda9DriverAPI3getEv"))
+            redirect(&table_slot, place, driver_table);
+    }
+    return malloc_slot.place;
+}
+
+/* `name` is the guard's abstract socket. */
+void take_turns(const char *name, const char *launch_id) {
+    guard.sun_family = AF_UNIX;
+    snprintf(guard.sun_path + 1, sizeof guard.sun_path - 1, "%s", name);
+    guard_length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(guard.sun_path + 1);
+    snprintf(launch, sizeof launch, "%s", launch_id);
+    kernel = getpid();
+}
+
+void stop_taking_turns(void) {
+    kernel = 0;
+    restore(&malloc_slot), restore(&rounding_slot), restore(&table_slot), restore(&page_slot);
+}

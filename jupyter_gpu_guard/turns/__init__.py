@@ -1,0 +1,1 @@
+"""Notebooks take turns on a GPU by themselves."""

@@ -1,0 +1,209 @@
+"""Who gives way by themselves, and who is left alone."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+from support.cells import hold, take
+from support.turns import UNTIL_DONE, leave_free, ready, turns_taken, waiting
+from support.waiting import eventually
+
+from jupyter_gpu_guard.diagnosis.host import host_memory
+from jupyter_gpu_guard.simulator import Simulator
+from jupyter_gpu_guard.units import GIB
+
+
+@pytest.fixture
+def server(server):
+    leave_free(server.simulator, int(3.7 * GIB))
+    return server
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_four_notebooks_of_which_one_fits_run_in_any_order(server, seed):
+    notebooks, runs = {}, dict.fromkeys("ABCD", 0)
+    for name in random.Random(seed).choices("ABCD", k=9):
+        if name not in notebooks:
+            notebooks[name] = server.notebook(f"{name}.ipynb")
+            notebooks[name].run(f"{take('model', 1)}; model.fill_({ord(name)}); runs = 0")
+        runs[name] += 1
+        notebooks[name].run(f"{take('batch', 1)}; del batch; runs += 1")
+        found = notebooks[name].value("(model.item(), str(model.device), runs)")
+        assert found == (ord(name), "cuda:0", runs[name])
+    assert {action for action, _ in turns_taken(server)} >= {"park"}
+
+
+def test_caches_go_first_and_then_only_the_least_recently_used(server):
+    ready(server, "old.ipynb", hold(0.6))
+    ready(server, "recent.ipynb", hold(0.6, cache=0.7))
+    needy = ready(server, "needy.ipynb", take("first", 0.1))
+
+    needy.run(take("second", 1))
+    assert turns_taken(server) == [("release", "recent.ipynb")]
+    needy.run(take("third", 0.8))
+
+    assert turns_taken(server) == [("release", "recent.ipynb"), ("park", "old.ipynb")]
+    turn = needy.info()["turn"]
+    assert turn["message"].startswith("Parked old.ipynb to make room, ")
+    assert turn["source"] == take("third", 0.8)
+    assert server.journal()[-1]["actor"] == "needy.ipynb"
+
+
+def test_a_first_use_finds_room_for_its_context(server):
+    ready(server, "A.ipynb", hold(3.3))
+    assert server.notebook("B.ipynb").info()["warning"] is None
+
+    ready(server, "B.ipynb", f"{take('x', 0.01)}; torch.nn.functional.conv2d(x, x)")
+
+    assert turns_taken(server) == [("park", "A.ipynb")]
+
+
+LEFT_ALONE = {
+    "serving": "import socket; app = socket.create_server(('127.0.0.1', 0))",
+    "a thread": "import threading, time\nthreading.Thread(target=lambda: time.sleep(600)).start()",
+    "a timer": "import threading; threading.Timer(600, lambda: model).start()",
+    "a task": "import asyncio as a\nasync def f(): await a.sleep(600)\nt = a.create_task(f())",
+    "another library": "import cupy",
+    "pinned": "pass",
+}
+
+
+@pytest.mark.parametrize("reason", LEFT_ALONE)
+def test_it_is_left_alone_and_the_allocation_fails_as_usual(server, reason):
+    holder = ready(server, "A.ipynb", f"{hold(2)}\n{LEFT_ALONE[reason]}")
+    holder.change(pinned=reason == "pinned")
+    server.holder("A.ipynb", state="idle")
+
+    failed = ready(server, "B.ipynb").run(take("x", 2), fails=True)
+
+    assert failed.error.startswith("OutOfMemoryError: CUDA out of memory")
+    assert turns_taken(server) == []
+
+
+def test_a_librarys_idle_thread_does_not_count(server):
+    monitor = (
+        "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
+    )
+    ready(server, "A.ipynb", f"{hold(2)}\n{monitor}")
+    ready(server, "B.ipynb", take("x", 2))
+    assert turns_taken(server) == [("park", "A.ipynb")]
+
+
+def test_run_all_keeps_its_turn_between_cells(server):
+    first, second = ready(server, "A.ipynb", hold(2)), ready(server, "B.ipynb")
+    cells = [first.start(UNTIL_DONE), *(first.start("model.fill_(2)") for _ in range(20))]
+    server.holder("A.ipynb", state="busy")
+    needy = second.start(take("x", 2))
+    waiting(second)
+
+    (server.root / "done").touch()
+
+    assert {first.wait(cell).status for cell in cells} == {second.wait(needy).status} == {"ok"}
+    assert (turns_taken(server), len(server.journal())) == ([("park", "A.ipynb")], 1)
+
+
+def test_two_held_cells_that_need_each_others_memory_both_run(server):
+    notebooks = [ready(server, f"{name}.ipynb", hold(1)) for name in "AB"]
+    for notebook in notebooks:
+        notebook.change(pinned=True)
+    cells = [one.start_when_free(1.6, f"{take('batch', 1.6)}; del batch") for one in notebooks]
+    for notebook in notebooks:
+        waiting(notebook)
+
+    for notebook in notebooks:
+        notebook.change(pinned=False)
+
+    assert [one.wait(cell).status for one, cell in zip(notebooks, cells, strict=True)] == ["ok"] * 2
+
+
+def test_automatic_parks_take_at_most_half_of_the_hosts_ram(start_server, tmp_path):
+    gib = 0.55 * host_memory().total_bytes / GIB
+    server = start_server(
+        Simulator(tmp_path / "gpu", [int((gib + 2) * GIB)]), "--GpuGuard.take_turns=True"
+    )
+    ready(server, "A.ipynb", hold(gib))
+    ready(server, "B.ipynb").run(take("x", 3), fails=True)
+    assert turns_taken(server) == []
+
+
+def test_notebooks_of_two_servers_and_a_command_take_part(start_server, simulator):
+    leave_free(simulator, int(3.7 * GIB))
+    first, second = (start_server(simulator) for _ in range(2))
+    assert first.request("PATCH", "preferences", {"take_turns": True}).json()["grow_on_demand"]
+    there = ready(first, "there.ipynb", f"{hold(1)}; model.fill_(7)")
+    ready(second, "here.ipynb", hold(1))
+
+    needy = ready(second, "needy.ipynb", take("x", 2.5))
+
+    assert [*turns_taken(first), *turns_taken(second)] == [
+        ("park", "there.ipynb"),
+        ("park", "here.ipynb"),
+    ]
+    assert "there.ipynb" in needy.info()["turn"]["message"]
+    assert there.value("model.item()") == 7
+    assert turns_taken(second)[-1] == ("park", "needy.ipynb")
+
+    command = [sys.executable, "-m", "jupyter_gpu_guard", "run", "--need", "2.5GiB", "--", "true"]
+    result = subprocess.run(command, env=first.env, capture_output=True, text=True)
+    assert (result.returncode, "there.ipynb takes turns" in result.stderr) == (0, True)
+    eventually(lambda: turns_taken(first) == [("park", "there.ipynb")] * 2)
+
+
+def test_the_choice_applies_to_running_kernels_both_ways(share_server):
+    server = share_server()
+    leave_free(server.simulator, int(3.7 * GIB))
+    first, second = server.notebook("A.ipynb"), server.notebook("B.ipynb")
+    first.run(hold(2))
+    second.run(take("x", 2), fails=True)
+    server.holder("B.ipynb", lambda holder: "release" in holder["actions"])
+    patches = "sorted(vars(get_ipython().kernel).keys() & {'do_execute'})"
+
+    server.request("PATCH", "preferences", {"take_turns": True})
+    second.run(take("x", 2))
+    server.request("PATCH", "preferences", {"take_turns": False})
+
+    eventually(lambda: second.value(patches) == [])
+    second.run(take("y", 2), fails=True)
+    assert turns_taken(server) == [("park", "A.ipynb")]
+
+
+def test_growing_on_demand_follows_unless_the_user_has_said_otherwise(server):
+    setting = "__import__('os').environ.get('TF_FORCE_GPU_ALLOW_GROWTH')"
+    assert server.notebook("A.ipynb").value(setting) == "true"
+    server.request("PATCH", "preferences", {"grow_on_demand": False})
+    assert server.notebook("B.ipynb").value(setting) is None
+    assert (
+        server.request("PATCH", "preferences", {"take_turns": False}).json()["reason"] == "locked"
+    )
+
+
+def test_after_a_failure_that_could_not_wait_room_is_made_at_once(server):
+    ready(server, "A.ipynb", hold(2))
+    needy = ready(server, "B.ipynb", take("x", 0.5))
+    code = "y = torch.ones(torch.cuda.mem_get_info()[0] - 2**20, dtype=torch.uint8, device='cuda')"
+
+    assert "cuDNN" in needy.run(f"{code}\ntorch.nn.functional.conv2d(x, x)", fails=True).error
+
+    eventually(
+        lambda: [one for one in needy.info()["explanations"] if one["finding"]["shortage"]["over"]]
+    )
+    assert turns_taken(server) == [("park", "A.ipynb")]
+
+
+def test_the_driver_parks_only_with_consent_and_restores_only_while_all_is_quiet(server):
+    other = ready(server, "A.ipynb", "import cupy; array = cupy.zeros(2**31)")
+    needy = ready(server, "B.ipynb")
+    needy.run(take("x", 2), fails=True)
+    server.request("PATCH", "preferences", {"allow_park": True})
+
+    needy.run(take("x", 2))
+
+    assert server.holder("A.ipynb", state="parked")["kernel"]["parked_by"] == "driver"
+    needy.start(f"del x; torch.cuda.empty_cache()\n{UNTIL_DONE}")
+    server.holder("B.ipynb", lambda holder: holder["bytes"] < GIB, state="busy")
+    cell = other.start("pass")
+    waiting(other)
+    assert "cannot try again" in other.info()["waiting"]["summary"]
+    (server.root / "done").touch()
+    assert other.wait(cell).status == "ok"
