@@ -18,6 +18,8 @@ export const CommandIDs = {
   restartToGrow: 'gpu-guard:restart-to-grow',
   releaseAll: 'gpu-guard:release-all',
   parkByDriver: 'gpu-guard:park-by-driver',
+  /** `{on}` to set it, and not to toggle it. */
+  takeTurns: 'gpu-guard:take-turns',
   runParked: 'gpu-guard:run-parked',
   allowPark: 'gpu-guard:allow-park',
   /** `{document}`, and `{gpus}` to choose without the dialog. */

@@ -13,7 +13,9 @@ const ITEMS = [
     CommandIDs.releaseAll,
     actionCommand('park'),
     actionCommand('resume'),
+    CommandIDs.parkByDriver,
     CommandIDs.allowPark,
+    CommandIDs.takeTurns,
     CommandIDs.pin,
     CommandIDs.chooseGpus,
     CommandIDs.growOnDemand,
@@ -21,6 +23,7 @@ const ITEMS = [
     CommandIDs.muteWarning,
     CommandIDs.runWhenRoom,
     CommandIDs.cancelRunWhenRoom,
+    CommandIDs.runParked,
     CommandIDs.checkMachine,
     CommandIDs.checkKernel,
     CommandIDs.copyReport

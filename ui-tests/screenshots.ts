@@ -22,17 +22,18 @@ function image(name: string): string {
 
 test.use({ gpus: '24GiB 24GiB', viewport: { width: 1170, height: 540 } });
 
-test('the panel, the start warning and an explained error', async ({ lab, page, server }) => {
-  const font = 'Liberation Sans, sans-serif';
+test.beforeEach(async ({ lab, page, server }) => {
   server.writeSettings('@jupyterlab/apputils-extension/themes', {
-    overrides: { 'ui-font-family': font }
+    overrides: { 'ui-font-family': 'Liberation Sans, sans-serif' }
   });
   // A whole traceback would fill the picture, and show this machine's paths.
   server.writeIPythonConfig("c.InteractiveShell.xmode = 'Minimal'");
   await page.reload();
   await lab.showPanel();
   await page.sidebar.setWidth(290);
+});
 
+test('the panel, the start warning and an explained error', async ({ lab, page }) => {
   const finetune = await lab.notebook('finetune.ipynb', [hold(7.8, 9.1)]);
   await finetune.run(0);
   await lab.command('application:close');
@@ -59,4 +60,16 @@ test('the panel, the start warning and an explained error', async ({ lab, page, 
   await page.screenshot({ path: image('panel-light') });
   await page.theme.setDarkTheme();
   await page.screenshot({ path: image('panel-dark') });
+});
+
+test('a turn', async ({ lab, page }) => {
+  await lab.command('gpu-guard:take-turns');
+  await (await lab.notebook('finetune.ipynb', [hold(7.8)])).run(0);
+  await expect(lab.row('finetune.ipynb')).toContainText('idle 1 min', { timeout: 90_000 });
+  const train = await lab.notebook('train.ipynb', [`${hold(18)}\nprint("Ready to train.")`]);
+  await train.run(0);
+  await expect(train.cell(0)).toContainText('to make room');
+  await expect(lab.row('train.ipynb')).toContainText('idle');
+  await page.mouse.move(700, 450);
+  await page.screenshot({ path: image('turn'), clip: { x: 0, y: 0, width: 1170, height: 440 } });
 });

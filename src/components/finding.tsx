@@ -19,6 +19,8 @@ export interface IFindingProps extends Omit<INoticeProps, 'summary'> {
   offer?: (remedy: Remedy) => IOffer | null;
   /** A button that comes before the remedies. */
   lead?: ReactNode;
+  /** One that comes right after them. */
+  beside?: ReactNode;
 }
 
 /** A finding: its sentence, its remedies, and its evidence on request. Children join the buttons. */
@@ -26,6 +28,7 @@ export function FindingNotice({
   finding,
   offer,
   lead,
+  beside,
   children,
   ...notice
 }: IFindingProps): JSX.Element {
@@ -59,6 +62,7 @@ export function FindingNotice({
       <Buttons>
         {lead}
         {shownOffers.map(button)}
+        {beside}
         {details.some(list => list.length) && (
           <QuietButton aria-expanded={detailed} onClick={() => setDetailed(!detailed)}>
             {detailed ? trans.__('Hide details') : trans.__('Details')}

@@ -12,6 +12,7 @@ import { FindingNotice } from '../components/finding';
 import { View } from '../components/view';
 import { createHost, type IHost } from '../host';
 import { type IDocument, IDocuments, IGpuGuard } from '../tokens';
+import { TakeTurns } from '../waiting/turns';
 import { placeOf } from './placing';
 import { reportPrinted } from './printed';
 import { offerRemedy } from './remedies';
@@ -49,11 +50,13 @@ class CellFinding extends View {
               </TextButton>
             )
           }
+          beside={<TakeTurns finding={finding} document={document} cell={_cell} />}
           onDismiss={() => dismiss(document, this.explanation)}
         />
       );
     });
     this.addClass('jp-GpuGuard-cellFinding');
+    this.follow(host.model.changed);
     // Running the cell again clears its outputs too.
     _cell.model.outputs.changed.connect(
       outputs => outputs.length || dismiss(document, this.explanation),

@@ -9,6 +9,7 @@ import { Banner } from '../documents/banner';
 import { createHost, useHost } from '../host';
 import { attempt } from '../notify';
 import { type IDocument, IDocuments, IGpuGuard } from '../tokens';
+import { TakeTurns } from '../waiting/turns';
 import { offerRemedy } from './remedies';
 import { StartWarning } from './start';
 
@@ -24,6 +25,7 @@ function Warning(props: { document: IDocument; warning: StartWarning }): JSX.Ele
           tone="warning"
           finding={warning.shown}
           offer={remedy => offerRemedy(remedy, document, host)}
+          beside={<TakeTurns finding={warning.shown} document={document} />}
           onDismiss={() => warning.dismiss()}
         >
           <QuietButton onClick={mute}>{trans.__('Never for this notebook')}</QuietButton>
@@ -41,9 +43,9 @@ export const warningPlugin: JupyterFrontEndPlugin<void> = {
     const { commands, trans } = host;
     documents.forEach(document => {
       const warning = new StartWarning(document, model);
-      new Banner(host, document, () => <Warning document={document} warning={warning} />).follow(
-        warning.changed
-      );
+      new Banner(host, document, () => <Warning document={document} warning={warning} />)
+        .follow(warning.changed)
+        .follow(model.changed);
     });
 
     commands.addCommand(CommandIDs.muteWarning, {

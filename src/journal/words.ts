@@ -20,7 +20,7 @@ export function describeWhy(
   if (why === 'idle_policy') {
     return trans.__('Idle policy');
   }
-  if (why === 'cell') {
+  if (why === 'cell' || why === 'turn') {
     return action === 'resume'
       ? trans.__('A cell was run')
       : trans.__('To make room for %1', actor);

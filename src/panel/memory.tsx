@@ -8,6 +8,7 @@ import type { History, State } from '../api/types';
 import { keepFocus } from '../components/focus';
 import { View } from '../components/view';
 import { type IHost, useHost } from '../host';
+import { TurnsSwitch } from '../waiting/turns';
 import { FreeGpu, GpuCard } from './gpu';
 import { isFree, sharesByGpu } from './layout';
 import { HolderRow } from './row';
@@ -59,6 +60,7 @@ export class MemoryView extends View {
         <>
           <ConnectionStatus />
           {state && <StateStatus state={state} />}
+          {!!state?.gpus.length && host.model.preferences && <TurnsSwitch />}
           {state && <Gpus state={state} history={this._history} />}
         </>
       );

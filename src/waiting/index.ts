@@ -12,6 +12,7 @@ import { attempt } from '../notify';
 import { type IDocument, IDocuments, IGpuGuard } from '../tokens';
 import { askHowMuch } from './amount';
 import { announceTurns, showWaits } from './notices';
+import { showTurns } from './turns';
 import { UngatedCells } from './ungated';
 
 function cellsFor(document: IDocument, args: Args): CodeCell[] {
@@ -67,6 +68,7 @@ export const waitingPlugin: JupyterFrontEndPlugin<void> = {
       const cells = new UngatedCells(document);
       ungated.set(document, cells);
       showWaits(host, document, cells);
+      showTurns(host, document);
       announceTurns(host, document, () => app.shell.activateById(document.panel.id));
     });
 
@@ -94,6 +96,17 @@ export const waitingPlugin: JupyterFrontEndPlugin<void> = {
           );
         }
       }
+    });
+
+    commands.addCommand(CommandIDs.takeTurns, {
+      label: trans.__('Take Turns on the GPU'),
+      caption: trans.__(
+        'Idle notebooks give way by themselves when another needs their memory. Variables stay.'
+      ),
+      isEnabled: () => model.preferences?.locked.includes('take_turns') === false,
+      isToggled: () => !!model.preferences?.take_turns,
+      execute: ({ on = !model.preferences?.take_turns }) =>
+        attempt(model.changePreferences({ take_turns: !!on }), trans)
     });
 
     commands.addCommand(CommandIDs.runParked, {

@@ -1,6 +1,4 @@
-import type { CodeCell } from '@jupyterlab/cells';
 import type { TranslationBundle } from '@jupyterlab/translation';
-import type { PanelLayout } from '@lumino/widgets';
 import React, { useEffect } from 'react';
 
 import type { Kernel } from '../api/types';
@@ -8,13 +6,14 @@ import { CommandIDs } from '../commands';
 import { Buttons, QuietButton } from '../components/buttons';
 import { FindingNotice } from '../components/finding';
 import { Notice } from '../components/notice';
-import { View } from '../components/view';
 import { Banner } from '../documents/banner';
 import { offerRemedy } from '../findings/remedies';
 import { formatBytes } from '../format';
 import { type IHost, useHost } from '../host';
 import { notify } from '../notify';
 import type { IDocument } from '../tokens';
+import { cellWithSource, keepLine } from './line';
+import { TakeTurns } from './turns';
 import type { UngatedCells } from './ungated';
 
 const OVERTAKE_MS = 5000;
@@ -39,6 +38,9 @@ function RunParked({ document }: { document: IDocument }): JSX.Element | null {
 }
 
 function whatWaits({ wait }: Kernel, ungated: number, trans: TranslationBundle): string {
+  if (wait?.kind === 'allocation') {
+    return trans.__('A running cell is waiting for room.');
+  }
   if (wait?.kind !== 'cell') {
     return wait ? trans.__('This parked kernel waits to resume.') : trans.__('A cell cannot run.');
   }
@@ -74,6 +76,7 @@ function Waiting(props: { document: IDocument; kernel: Kernel; ungated: number }
         heading={whatWaits(kernel, ungated, trans)}
         finding={waiting}
         offer={remedy => offerRemedy(remedy, document, host)}
+        beside={<TakeTurns finding={waiting} document={document} />}
       >
         <RunParked document={document} />
         {stop}
@@ -99,19 +102,20 @@ export function showWaits(host: IHost, document: IDocument, ungated: UngatedCell
   });
   banner.follow(host.model.changed);
 
-  let line: View | undefined;
-  const place = () => {
-    const { summary, cell_id } = document.kernel?.wait ?? {};
+  const waitingCell = () => {
+    const { summary, cell_id, source } = document.kernel?.wait ?? {};
     const cells = summary ? document.codeCells() : [];
-    const cell = cells.find(({ model }) => model.sharedModel.getId() === cell_id);
-    if (line?.parent !== cell) {
-      line?.dispose();
-      line = cell && attachLine(host, document, cell);
-    }
+    return summary && source
+      ? cellWithSource(document, source)
+      : cells.find(({ model }) => model.sharedModel.getId() === cell_id);
   };
-  document.changed.connect(place);
-  document.sourceChanged.connect(place);
-  place();
+  keepLine(host, document, waitingCell, () => (
+    <Buttons>
+      <span className="jp-GpuGuard-muted">{document.kernel?.wait?.summary}</span>
+      <RunParked document={document} />
+      <StopWaiting kernel={document.kernelId ?? ''} />
+    </Buttons>
+  ));
 }
 
 /** The user may well be away when the turn comes. */
@@ -137,18 +141,4 @@ export function announceTurns({ trans }: IHost, document: IDocument, show: () =>
       }
     }
   });
-}
-
-function attachLine(host: IHost, document: IDocument, cell: CodeCell): View {
-  const line = new View(host, () => (
-    <Buttons>
-      <span className="jp-GpuGuard-muted">{document.kernel?.wait?.summary}</span>
-      <RunParked document={document} />
-      <StopWaiting kernel={document.kernelId ?? ''} />
-    </Buttons>
-  )).follow(document.changed);
-  line.addClass('jp-GpuGuard-cellWait');
-  // A cell that has never been scrolled to has yet to lay out its input and output.
-  void cell.ready.then(() => line.isDisposed || (cell.layout as PanelLayout).addWidget(line));
-  return line;
 }

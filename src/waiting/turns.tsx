@@ -1,0 +1,71 @@
+import type { CodeCell } from '@jupyterlab/cells';
+import React from 'react';
+
+import type { Finding } from '../api/types';
+import { CommandIDs } from '../commands';
+import { TextButton } from '../components/buttons';
+import { type IHost, useHost } from '../host';
+import type { IDocument } from '../tokens';
+import { cellWithSource, keepLine } from './line';
+
+export function TurnsSwitch(): JSX.Element {
+  const { commands, trans } = useHost();
+  const id = CommandIDs.takeTurns;
+  const isLocked = !commands.isEnabled(id);
+  return (
+    <button
+      className="jp-switch jp-GpuGuard-switch"
+      role="switch"
+      aria-checked={commands.isToggled(id)}
+      disabled={isLocked}
+      title={isLocked ? trans.__("The server's settings decide this.") : commands.caption(id)}
+      onClick={() => void commands.execute(id)}
+    >
+      <span className="jp-switch-label">{trans.__('Take turns')}</span>
+      <span className="jp-switch-track" aria-hidden />
+    </button>
+  );
+}
+
+/** Offered beside the remedy for this once, where another notebook is in the way. */
+export function TakeTurns(props: {
+  finding: Finding;
+  document: IDocument;
+  /** The one that failed. */
+  cell?: CodeCell;
+}): JSX.Element | null {
+  const { finding, document, cell } = props;
+  const { commands, model, trans } = useHost();
+  const id = CommandIDs.takeTurns;
+  const blamesKernel = finding.holders.some(holder => model.holder(holder)?.kernel);
+  if (!blamesKernel || !commands.isEnabled(id) || commands.isToggled(id)) {
+    return null;
+  }
+  const label = trans.__('Take turns from now on');
+  const turnOn = async () => {
+    document.focus(cell);
+    if ((await commands.execute(id, { on: true })) && cell) {
+      await document.run([cell]);
+    }
+  };
+  return (
+    <TextButton title={commands.caption(id)} onClick={() => void turnOn()}>
+      {cell ? trans.__('%1 and run again', label) : label}
+    </TextButton>
+  );
+}
+
+/** Who gave way, under the cell that they gave way for. */
+export function showTurns(host: IHost, document: IDocument): void {
+  const turn = () => document.kernel?.turn;
+  keepLine(
+    host,
+    document,
+    () => (turn() ? cellWithSource(document, turn()!.source) : undefined),
+    () => (
+      <p className="jp-GpuGuard-muted" role="status">
+        {turn()?.message}
+      </p>
+    )
+  );
+}
