@@ -30,7 +30,13 @@ def visible_gpus(gpus: Sequence[Gpu], env: Mapping[str, str]) -> tuple[Gpu, ...]
     for entry in entries:
         if by_uuid:
             named = entry.startswith(("GPU-", "MIG-"))
-            matches = [gpu for gpu in gpus if named and gpu.uuid.startswith(entry)]
+            matches = _named(gpus, entry) if named else []
+            if (
+                not matches
+                and any(gpu.mig and not gpu.mig_path for gpu in gpus)
+                and "GPU-" in entry
+            ):
+                return None
         elif (number := _NUMBER.match(entry)) and int(number[1]) < len(gpus):
             if numbered is None:
                 return None
@@ -43,6 +49,12 @@ def visible_gpus(gpus: Sequence[Gpu], env: Mapping[str, str]) -> tuple[Gpu, ...]
             return ()
         visible.append(matches[0])
     return tuple(visible)
+
+
+def _named(gpus: Sequence[Gpu], entry: str) -> list[Gpu]:
+    """A card that is sliced stands for its first slice."""
+    exact = [gpu for gpu in gpus if gpu.uuid.startswith(entry) or gpu.mig_path == entry]
+    return exact or [gpu for gpu in gpus if (gpu.mig_path or "").startswith(f"MIG-{entry}")][:1]
 
 
 def allowed_gpus(gpus: Sequence[Gpu], env: Mapping[str, str]) -> tuple[Gpu, ...]:
@@ -79,7 +91,11 @@ def freest(gpus: Iterable[Gpu]) -> Gpu | None:
 def _cuda_order(gpus: Sequence[Gpu], env: Mapping[str, str]) -> tuple[Gpu, ...] | None:
     by_bus = tuple(sorted(gpus, key=lambda gpu: (gpu.pci_bus_id or "", gpu.index)))
     if slices := tuple(gpu for gpu in by_bus if gpu.mig):
-        return slices[:1]  # With MIG on, CUDA shows the first slice and nothing else.
+        instances = {
+            (g.mig_path or g.uuid).rpartition("/")[0] or g.uuid: g for g in reversed(by_bus)
+        }
+        listed = tuple(gpu for gpu in by_bus if gpu in instances.values())
+        return listed if slices[0].mig_listed else slices[:1]
     if env.get(ORDER) == "PCI_BUS_ID" or len({gpu.name for gpu in gpus}) <= 1:
         return by_bus
     if all(gpu.cuda_rank is not None for gpu in gpus):

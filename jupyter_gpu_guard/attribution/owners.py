@@ -77,6 +77,7 @@ class Owners:
         for root in roots:
             self._roots_by_pid.setdefault(root.pid, []).append(root)
         self._roots_by_mark = {root.id: root for root in roots}
+        self._roots_by_file = {f"kernel-{r.name}.json": r for r in roots if r.ended is None}
         self.heads = _heads_by_mark(processes.values())
 
     def of(self, process: Process) -> Owner:
@@ -114,6 +115,11 @@ class Owners:
             for root in self._roots_by_pid.get(process.session or 0, ()):
                 if root.started <= process.started <= (root.ended or process.started):
                     return root
+        # A daemon such as Docker's starts the kernel for its launcher, and passes on no mark.
+        for process in lineage:
+            name = PureWindowsPath(process.program.connection_file or "").name
+            if (named := self._roots_by_file.get(name)) and named.started <= process.started:
+                return named
         return None
 
     def _other_user(self, lineage: Sequence[Process]) -> str | None:

@@ -11,6 +11,7 @@ import pynvml
 
 from ..model import Gpu
 from . import problems
+from .quirks import version_numbers
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def _card(index: int) -> Device:
     gpu = Gpu(
         uuid=pynvml.nvmlDeviceGetUUID(handle),
         index=index,
-        name=pynvml.nvmlDeviceGetName(handle),
+        name=_name(handle),
         pci_bus_id=pci.busId if pci else None,
         compute_capability="{}.{}".format(*capability) if capability else None,
     )
@@ -75,7 +76,28 @@ def _slices(card: Device) -> Iterator[Device]:
     for position in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card.handle)):
         handle = optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card.handle, position)
         if handle is not None:
-            uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-            yield replace(
-                card, gpu=replace(card.gpu, uuid=uuid, name=name, mig=True), handle=handle
+            instances = [
+                optional(call, handle)
+                for call in (
+                    pynvml.nvmlDeviceGetGpuInstanceId,
+                    pynvml.nvmlDeviceGetComputeInstanceId,
+                )
+            ]
+            gpu = replace(
+                card.gpu,
+                uuid=pynvml.nvmlDeviceGetUUID(handle),
+                name=_name(handle),
+                mig=True,
+                mig_path=None
+                if None in instances
+                else "MIG-{}/{}/{}".format(card.gpu.uuid, *instances),
+                mig_listed=version_numbers(pynvml.nvmlSystemGetDriverVersion()) >= (570,),
             )
+            yield replace(card, gpu=gpu, handle=handle)
+
+
+def _name(handle: object) -> str:
+    try:
+        return str(pynvml.nvmlDeviceGetName(handle))
+    except UnicodeDecodeError:  # Driver 555 under WSL2 gives other bytes than its name.
+        return "NVIDIA GPU"

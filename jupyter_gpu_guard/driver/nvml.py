@@ -80,7 +80,10 @@ class Nvml:
         handle, uuid = device.handle, device.gpu.uuid
         # The answers are not atomic, so a sum that overshoots gets a second try.
         for _ in range(2):
-            compute = self._lists.sizes("Compute", handle)
+            if (listed := self._lists.sizes("Compute", handle)) is None:
+                # As on a Jetson. Kernels are then sized by their frameworks.
+                self._machine = replace(self._machine, foreign_ids=True)
+            compute = listed or {}
             graphics = optional(self._lists.sizes, "Graphics", handle) or {}
             mps = optional(self._lists.sizes, "MPSCompute", handle) or {}
             processes = _merge(compute, graphics, mps)

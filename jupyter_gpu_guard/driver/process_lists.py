@@ -29,8 +29,8 @@ class ProcessLists:
         self._buffer = ctypes.create_string_buffer(8192)
         self._sampled_until: dict[str, int] = {}
 
-    def sizes(self, kind: str, handle: object) -> dict[int, int | None]:
-        """Bytes by id in the ``Compute``, ``Graphics`` or ``MPSCompute`` list."""
+    def sizes(self, kind: str, handle: object) -> dict[int, int | None] | None:
+        """Bytes by id in the ``Compute``, ``Graphics`` or ``MPSCompute`` list, if it has that."""
         entry = _PADDED_PROCESS if self._quirks.padded_entries else _PROCESS
         unknown = (_NO_FIGURE, 0) if self._quirks.zero_is_unknown else (_NO_FIGURE,)
         for version in ("v3", "v2"):
@@ -38,7 +38,7 @@ class ProcessLists:
             rows = self._rows(name, entry, lambda count: (handle, count, self._buffer))
             if rows is not None:
                 return {pid: None if size in unknown else size for pid, size in rows if pid}
-        return {}
+        return None
 
     def working(self, uuid: str, handle: object) -> frozenset[int] | None:
         """The ids that ran work since the last call, or at first in the last second."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..concurrency import Tasks
@@ -93,7 +94,9 @@ class Placement:
             is_doubtful = place and (place.provisional or place.choice != kernel.choices.gpus)
             if event == "notebook_found" or is_doubtful:
                 self.choose_again(launch, kernel.choices.gpus)
-            self._tasks.start(self.apply(kernel))
+            self._tasks.start(
+                self._begin(kernel, launch) if event == "agent_ready" else self.apply(kernel)
+            )
         elif event == "cell_ended" and launch.id in self._retry_after_cell:
             self._tasks.start(self.apply(kernel))
 
@@ -119,6 +122,18 @@ class Placement:
         launch.environment = {name: value for name, value in merged.items() if value is not None}
         await launch.agent.refresh_status()
         self._on_change(kernel)
+
+    async def _begin(self, kernel: Kernel, launch: Launch) -> None:
+        """A kernelspec's wrapper, such as ``singularity exec --cleanenv``, may drop variables."""
+        names = (VISIBLE, ORDER, *GROW_ON_DEMAND)
+        if any(name in launch.environment for name in names):
+            with suppress(RefusedError):
+                got = (await launch.agent.ask("started_with", within=None, names=names))[
+                    "variables"
+                ]
+                lost = {name for name in got if got[name] is None}
+                launch.environment = {k: v for k, v in launch.environment.items() if k not in lost}
+        await self.apply(kernel)
 
     def _place(self, launch_id: str, choice: GpuChoice, inherited: Mapping[str, str]) -> None:
         assigned = choice == "default" and self._settings.assign_freest_gpu

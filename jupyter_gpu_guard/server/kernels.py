@@ -10,6 +10,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path, PurePosixPath
+from string import Template
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -122,7 +123,9 @@ class ServerKernels:
             name = given.get("JPY_SESSION_NAME", "")
             notebook = Path(self._server.root_dir, name) if name.endswith(".ipynb") else None
 
-            mark, own = new_mark("kernel"), manager.kernel_spec.env
+            written = manager.kernel_spec.env.items()
+            own = {name: Template(value).safe_substitute(given) for name, value in written}
+            mark = new_mark("kernel")
             added, origin = {LAUNCH_VARIABLE: mark}, Origin(mark, {**given, **own}, {}, notebook)
             if _starts_here(manager):
                 added |= guard.variables_for_launch(manager.kernel_id, origin)

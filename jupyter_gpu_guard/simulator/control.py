@@ -85,6 +85,13 @@ class Simulator:
         allocated: int = sum(client.bytes[gpu] + client.managed[gpu] for client in clients)
         return allocated + sum(entry.bytes for entry in entries if entry.device == gpu)
 
+    def withhold_lists(self) -> None:
+        """As a Jetson does."""
+        self._machine.lacks_lists = 1
+
+    def rename(self, name: bytes, gpu: int = 0) -> None:
+        self._machine.devices[gpu].name = name
+
     def process_state(self, pid: int) -> str | None:
         """``running``, ``locked``, ``parked`` or ``lost``; ``None`` if it has not used CUDA."""
         for client in self._clients():

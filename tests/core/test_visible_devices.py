@@ -18,6 +18,16 @@ ALIKE = [Gpu(f"GPU-a{index}ff", index, "Card", pci_bus_id=f"0{index}") for index
 MIXED = [replace(gpu, name=f"Card {gpu.index}") for gpu in ALIKE]
 RANKED = [replace(gpu, cuda_rank=2 - gpu.index) for gpu in MIXED]
 SLICED = [Gpu(f"MIG-b{index}", index, "Slice", mig=True, pci_bus_id="00") for index in range(2)]
+#: From driver 570: two compute instances of one GPU instance, another instance, and a whole card.
+LISTED = [
+    *(
+        Gpu(
+            f"MIG-b{index}", index, "Slice", mig=True, mig_path=f"MIG-GPU-c/{path}", mig_listed=True
+        )
+        for index, path in enumerate(["1/0", "1/1", "2/0"])
+    ),
+    Gpu("GPU-d", 3, "Card", pci_bus_id="01"),
+]
 
 
 @pytest.mark.parametrize(
@@ -38,6 +48,11 @@ SLICED = [Gpu(f"MIG-b{index}", index, "Slice", mig=True, pci_bus_id="00") for in
         (RANKED, "0,1", [2, 1]),
         (SLICED, None, [0]),
         (SLICED, "MIG-b1", [1]),
+        (SLICED, "MIG-GPU-c/1/0", None),
+        (LISTED, None, [0, 2, 3]),
+        (LISTED, "1", [2]),
+        (LISTED, "MIG-GPU-c/1/1", [1]),
+        (LISTED, "GPU-c", [0]),
     ],
 )
 def test_every_form_of_the_variable(gpus, value, indexes):

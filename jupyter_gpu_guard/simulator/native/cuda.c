@@ -45,6 +45,8 @@ static int lock_when_running(void) {
 static void map_file(int file) { mmap(NULL, 4096, PROT_NONE, MAP_SHARED, file, 0); }
 static bool is_slice(int device) { return machine->devices[device].card != device; }
 
+static bool lists_slices(void) { return machine->driver_version >= VERSION(570, 0, 0); }
+
 static int fastest_first(const void *left, const void *right) {
     int a = *(const int *)left, b = *(const int *)right;
     int difference = machine->devices[b].speed - machine->devices[a].speed;
@@ -64,8 +66,10 @@ static int named_device(const char *name, const int *cards, int card_count) {
 
 static int select_devices(int *chosen) {
     int cards[MAX_DEVICES], card_count = 0, count = 0;
-    for (int i = 0; i < machine->device_count; i++)
-        if (!is_slice(i) && !machine->devices[i].error) cards[card_count++] = i;
+    for (int i = 0; i < machine->device_count; i++) {
+        bool is_listed = lists_slices() ? !machine->devices[i].sliced : !is_slice(i);
+        if (is_listed && !machine->devices[i].error) cards[card_count++] = i;
+    }
     const char *order = getenv("CUDA_DEVICE_ORDER"), *selection = getenv("CUDA_VISIBLE_DEVICES");
     if (!order || strcmp(order, "PCI_BUS_ID"))
         qsort(cards, card_count, sizeof *cards, fastest_first);
@@ -85,7 +89,7 @@ static int select_devices(int *chosen) {
     return count;
 }
 
-/* A process that can see a MIG slice gets that one alone. */
+/* Before driver 570, a process that can see a MIG slice gets that one alone. */
 static int first_slice(const int *chosen, int count) {
     for (int i = 0; i < count; i++)
         for (int slice = 0; slice < machine->device_count; slice++) {
@@ -105,7 +109,7 @@ int cuInit(unsigned flags) {
     if (self) return SUCCESS; /* Another thread came first. */
     int chosen[MAX_DEVICES], count = select_devices(chosen), slice = first_slice(chosen, count);
     if (!count) return NO_DEVICE;
-    if (slice >= 0) chosen[0] = slice, count = 1;
+    if (slice >= 0 && !lists_slices()) chosen[0] = slice, count = 1;
     for (int i = 0; i < count; i++) contexts[i].device = chosen[i];
     visible_count = count;
     map_file(open_file("dev/nvidia-uvm"));

@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-#define LAYOUT_VERSION 2
+#define LAYOUT_VERSION 3
 #define MAX_DEVICES 32
 #define MAX_CLIENTS 256
 #define MAX_ENTRIES 4096
@@ -35,7 +35,7 @@ struct entry {
 
 struct machine {
     int32_t layout_version, driver_version, unified, wddm, first_host_pid;
-    int32_t error, delay_ms, hangs, crashes, torn_readings, cuda_hangs;
+    int32_t error, delay_ms, hangs, crashes, torn_readings, cuda_hangs, lacks_lists;
     int32_t step_error[STEPS], step_delay_ms[STEPS], step_held[STEPS], step_calls[STEPS];
     int32_t device_count, client_count, entry_count;
     int64_t nvml_calls;

@@ -109,6 +109,8 @@ GETTER(nvmlDeviceGetMinorNumber, gpu->minor)
 GETTER(nvmlDeviceGetComputeMode, gpu->exclusive ? 3 : 0)
 GETTER(nvmlDeviceGetMaxMigDeviceCount, gpu->sliced ? 7 : 0)
 GETTER(nvmlDeviceIsMigDeviceHandle, is_slice(gpu))
+GETTER(nvmlDeviceGetGpuInstanceId, number(gpu))
+GETTER(nvmlDeviceGetComputeInstanceId, 0)
 GETTER(nvmlDeviceGetPersistenceMode, 1)
 
 /* Only other monitors read these. They answer, so that no benchmark times error handling. */
@@ -214,6 +216,7 @@ static void put_process(char *list, unsigned position, int id, uint64_t bytes) {
 static int list_processes(handle gpu, unsigned *count, char *list, int kind, int first_driver) {
     CALL(gpu);
     if (before(first_driver)) return FUNCTION_NOT_FOUND;
+    if (machine->lacks_lists) return NOT_SUPPORTED;
     if (gpu->sliced) return NO_PERMISSION;
     WITH_MACHINE;
     unsigned room = *count;
