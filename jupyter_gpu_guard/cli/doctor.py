@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
-from pathlib import Path
 
 import click
 import psutil
@@ -64,22 +62,4 @@ def _environment(python: str | None, pid: int | None) -> Environment:
             if python
             else Environment.current()
         )
-    process = psutil.Process(pid)
-    variables = process.environ()
-    python = python or _interpreter_of(process, variables.get("PATH"))
-    if python is None:
-        return Environment(None, variables, (), pid)
-    return Environment.of_interpreter(python, variables, pid)
-
-
-def _interpreter_of(process: psutil.Process, search_path: str | None) -> str | None:
-    """``None`` for another kind of program, which must not be started to be asked."""
-    executable = process.exe()
-    if not Path(executable).name.startswith("python"):
-        return None
-    # The executable has its links resolved, which leads out of a virtual environment.
-    typed = process.cmdline()[0]
-    launched = shutil.which(
-        Path(process.cwd(), typed) if os.sep in typed else typed, path=search_path
-    )
-    return str(launched) if launched and Path(launched).samefile(executable) else executable
+    return Environment.of_process(pid, python)

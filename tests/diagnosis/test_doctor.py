@@ -103,6 +103,79 @@ def test_the_fix_installs_a_build_that_suits_this_machine(install, card, wheel):
     assert remedy.command.endswith(wheel)
 
 
+@pytest.mark.parametrize(
+    ("name", "files", "cuda", "fix"),
+    [
+        (
+            "CuPy",
+            package("cupy-cuda13x", "14.0"),
+            "12.4",
+            'uninstall -y cupy-cuda13x && ~/env/bin/python -m pip install "cupy-cuda12x[ctk]"',
+        ),
+        (
+            "JAX",
+            package("jaxlib", "0.8")
+            | package("jax-cuda13-plugin", "0.8")
+            | package("jax-cuda13-pjrt", "0.8"),
+            "12.4",
+            "uninstall -y jax-cuda13-pjrt jax-cuda13-plugin &&",
+        ),
+        ("JAX", package("jaxlib", "0.8"), "11.8", "Upgrade the NVIDIA driver"),
+        (
+            "Paddle",
+            {"paddle/version/__init__.py": "full_version = '3.1.0'\ncuda_version = 'False'"},
+            "12.6",
+            "paddlepaddle-gpu==3.1.0 --index-url",
+        ),
+        (
+            "PyTorch",
+            torch("13.0") | package("torch", "2.9") | package("torchvision", "0.24"),
+            "12.6",
+            "install torch torchvision --index-url",
+        ),
+        (
+            "PyTorch",
+            torch(None) | package("torch", "2.9") | {"torch-2.9.dist-info/INSTALLER": "uv"},
+            "12.6",
+            "uv pip install --python ~/env/bin/python torch",
+        ),
+        (
+            "PyTorch",
+            torch(None) | package("torch", "2.9") | {"torch-2.9.dist-info/INSTALLER": "conda"},
+            "12.6",
+            "have conda install",
+        ),
+    ],
+)
+def test_the_fix_replaces_what_is_there_with_the_tool_that_put_it_there(
+    install, name, files, cuda, fix
+):
+    state = machine(cuda=cuda, compute_capability="8.6")
+    (remedy,) = check(name, install(files), state).finding.remedies
+    assert fix in (remedy.command or remedy.label)
+
+
+def test_old_cards_fail_with_new_cudnn_and_with_rapids(install):
+    environment = install(package("nvidia-cudnn-cu12", "9.11.0.98") | package("cudf-cu12", "25.2"))
+    for name, card in (("nvidia-cudnn-cu12", "7.0"), ("RAPIDS", "6.0")):
+        found = check(name, environment, machine(compute_capability=card))
+        assert verdict(found) == ("fault", "unsupported_gpu")
+
+
+def test_other_jobs_gpus_are_no_fault_and_nobody_is_told_to_join_root(tmp_path):
+    for name in ("nvidiactl", "nvidia-uvm", "nvidia0", "nvidia1"):
+        (tmp_path / name).touch()
+        (tmp_path / name).chmod(0o666)
+
+    def with_closed(*names):
+        return check_device_files(tmp_path, lambda file, _: file.name not in names)
+
+    assert with_closed("nvidia1").status == "ok"
+    assert verdict(with_closed("nvidia0", "nvidia1")) == ("fault", "hidden_gpu")
+    (tmp_path / "nvidiactl").chmod(0o600)
+    assert with_closed("nvidiactl").finding.remedies[0].command.startswith("sudo chmod a+rw")
+
+
 def test_a_silent_fallback_to_the_cpu_is_noticed(install):
     environment, hidden = install(torch(None)), {"CUDA_VISIBLE_DEVICES": "-1"}
     assert "CPU-only" in cpu_fallback(seen(machine()), environment, ["pytorch"]).summary
@@ -118,7 +191,7 @@ def test_a_wheel_that_another_framework_moved_is_a_fault(install):
         "nvidia-cudnn-cu12", "8.9"
     )
     (remedy,) = check("nvidia-cudnn-cu12", install(files)).finding.remedies
-    assert remedy.command.endswith("pip install nvidia-cudnn-cu12==9.1.0.70")
+    assert remedy.command.endswith('pip install "nvidia-cudnn-cu12==9.1.0.70"')
 
 
 def test_copies_of_cudnn_conflict_on_the_path_and_in_a_process(install, tmp_path):

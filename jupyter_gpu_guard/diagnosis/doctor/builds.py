@@ -22,14 +22,14 @@ _TORCH_ARCHITECTURES = re.compile(rb"sm_\d{2,3}[af]?(?: (?:sm|compute)_\d{2,3}[a
 class Build:
     name: str
     version: str
-    #: The pip arguments that install it for a CUDA: ``{major}`` is as in 12, ``{tag}`` as in 126.
-    install: str
     cpu_only: bool = False
     #: The major version alone where the files give no more, and empty where they give none.
     cuda: Version = ()
     #: Compute capabilities with machine code, and with PTX, which newer cards compile.
     binaries: tuple[Version, ...] = ()
     ptx: tuple[Version, ...] = ()
+    #: The oldest compute capability that it supports, where that is above its CUDA's.
+    oldest_card: Version = ()
 
 
 def parse_version(text: str | None) -> Version:
@@ -49,7 +49,6 @@ def _pytorch(environment: Environment) -> Build | None:
     return Build(
         "PyTorch",
         _string(source, "__version__") or "",
-        "--force-reinstall torch --index-url https://download.pytorch.org/whl/cu{tag}",
         cpu_only=not cuda,
         cuda=cuda,
         binaries=_capabilities(architectures, "sm"),
@@ -80,7 +79,6 @@ def _tensorflow(environment: Environment) -> Build | None:
     return Build(
         "TensorFlow",
         _version(environment, package),
-        "--upgrade 'tensorflow[and-cuda]'",
         cpu_only=cpu_only,
         cuda=() if cpu_only else cuda,
         # TensorFlow's "compute_XY" means machine code as well as PTX.
@@ -93,23 +91,24 @@ def _jax(environment: Environment) -> Build | None:
     if not (version := _version(environment, _package(environment, "jaxlib"))):
         return None
     cuda = _cuda_in_name(_package(environment, r"jax-cuda\d+-plugin") or version)
-    return Build("JAX", version, "--upgrade 'jax[cuda{major}]'", cpu_only=not cuda, cuda=cuda)
+    return Build("JAX", version, cpu_only=not cuda, cuda=cuda)
 
 
 def _cupy(environment: Environment) -> Build | None:
-    return _named_for_its_cuda(environment, "CuPy", r"cupy(-cuda\w+)?", "cupy-cuda{major}x")
+    return _named_for_its_cuda(environment, "CuPy", r"cupy(-cuda\w+)?")
 
 
 def _rapids(environment: Environment) -> Build | None:
-    return _named_for_its_cuda(environment, "RAPIDS", r"cudf(-cu\d+)?", "cudf-cu{major}")
+    return _named_for_its_cuda(environment, "RAPIDS", r"cudf(-cu\d+)?", oldest_card=(7, 0))
 
 
 def _named_for_its_cuda(
-    environment: Environment, name: str, pattern: str, install: str
+    environment: Environment, name: str, pattern: str, oldest_card: Version = ()
 ) -> Build | None:
     if not (package := _package(environment, pattern)):
         return None
-    return Build(name, _version(environment, package), install, cuda=_cuda_in_name(package))
+    version, cuda = _version(environment, package), _cuda_in_name(package)
+    return Build(name, version, cuda=cuda, oldest_card=oldest_card)
 
 
 def _onnx_runtime(environment: Environment) -> Build | None:
@@ -121,7 +120,6 @@ def _onnx_runtime(environment: Environment) -> Build | None:
     return Build(
         "ONNX Runtime",
         _version(environment, package),
-        "--force-reinstall 'onnxruntime-gpu[cuda,cudnn]'",
         # The two builds share a directory, so the file says which was installed last.
         cpu_only=_string(source, "package_name") == "onnxruntime",
         cuda=parse_version(_string(source, "cuda_version")),
@@ -134,7 +132,7 @@ def _paddle(environment: Environment) -> Build | None:
     source = _read(file)
     cuda = parse_version(_string(source, "cuda_version"))
     version = _string(source, "full_version") or ""
-    return Build("Paddle", version, "paddlepaddle-gpu", cpu_only=not cuda, cuda=cuda)
+    return Build("Paddle", version, cpu_only=not cuda, cuda=cuda)
 
 
 #: By the names that the agent gives frameworks.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from importlib.metadata import Distribution, distributions
 from pathlib import Path
 from typing import Self
 
+import psutil
 from packaging.utils import canonicalize_name
 
 # Python's first entry is the working directory, whose json.py must not be imported.
@@ -29,6 +31,8 @@ class Environment:
     sys_path: Sequence[str]
     #: A running process in it, whose loaded libraries can be listed.
     pid: int | None = None
+    #: Its user has chosen to give it no GPU.
+    chose_cpu: bool = False
 
     @classmethod
     def current(cls) -> Self:
@@ -49,6 +53,16 @@ class Environment:
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             raise ValueError(f"{python} does not run as a Python interpreter.") from error
 
+    @classmethod
+    def of_process(cls, pid: int, python: str | None = None) -> Self:
+        """As it was started. It need not answer."""
+        process = psutil.Process(pid)
+        variables = process.environ()
+        python = python or _interpreter_of(process, variables.get("PATH"))
+        return (
+            cls.of_interpreter(python, variables, pid) if python else cls(None, variables, (), pid)
+        )
+
     @cached_property
     def packages(self) -> dict[str, Distribution]:
         """By canonical name. Of two with one name, the first on the path, as for an import."""
@@ -61,6 +75,8 @@ class Environment:
 
     def show(self, path: str | Path) -> str:
         """A path that can be pasted into a shell, and that does not give away the home's name."""
+        if sys.platform == "win32":
+            return subprocess.list2cmdline([path])
         for home in (self.variables.get("HOME"), Path("~").expanduser()):
             if home and Path(home).name and Path(path).is_relative_to(home):
                 return f"~/{shlex.quote(Path(path).relative_to(home).as_posix())}"
@@ -70,5 +86,32 @@ class Environment:
     def python(self) -> str:
         return self.show(self.executable) if self.executable else "not Python"
 
-    def pip(self, arguments: str) -> str:
-        return f"{self.python} -m pip {arguments}"
+    def installer_of(self, package: str) -> str:
+        found = self.packages.get(package)
+        return ((found and found.read_text("INSTALLER")) or "").strip()
+
+    def pip(self, install: str, uninstall: Sequence[str] = ()) -> str:
+        """uv makes environments that have no pip."""
+        if "pip" not in self.packages and "uv" in map(self.installer_of, self.packages):
+            adding, removing = (
+                f"uv pip {verb} --python {self.python}" for verb in ("install", "uninstall")
+            )
+        else:
+            adding, removing = (
+                f"{self.python} -m pip {verb}" for verb in ("install", "uninstall -y")
+            )
+        first = f"{removing} {' '.join(uninstall)} && " if uninstall else ""
+        return f"{first}{adding} {install}"
+
+
+def _interpreter_of(process: psutil.Process, search_path: str | None) -> str | None:
+    """``None`` for another kind of program, which must not be started to be asked."""
+    executable = process.exe()
+    if not Path(executable).name.startswith("python"):
+        return None
+    # The executable has its links resolved, which leads out of a virtual environment.
+    typed = process.cmdline()[0]
+    launched = shutil.which(
+        Path(process.cwd(), typed) if os.sep in typed else typed, path=search_path
+    )
+    return str(launched) if launched and Path(launched).samefile(executable) else executable

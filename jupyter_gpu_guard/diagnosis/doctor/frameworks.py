@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ...model import Finding, Gpu, Remedy, State
+from ...model import Finding, Gpu, State
 from ...visible_devices import visible_gpus
 from ..facts import Facts
 from ..judges import hidden_gpus
 from .builds import READERS, Build, Version, installed_builds, parse_version
-from .check import Check, Status
+from .check import Check, Status, fixed_by
 from .environment import Environment
+from .reinstall import reinstall
 
 # The oldest and newest compute capability that each CUDA can compile for, newest CUDA first.
 _TOOLKITS: tuple[tuple[Version, Version, Version], ...] = (
@@ -22,21 +23,20 @@ _TOOLKITS: tuple[tuple[Version, Version, Version], ...] = (
     ((11, 0), (3, 5), (8, 9)),
     ((10, 0), (3, 0), (7, 5)),
 )
-# The CUDAs that frameworks publish wheels for, and the cards that those wheels serve.
-_WHEELS: tuple[tuple[Version, Version, Version], ...] = (
-    ((13, 0), (7, 5), (12, 9)),
-    ((12, 6), (5, 0), (9, 0)),
-    ((12, 8), (7, 0), (12, 9)),
-    ((11, 8), (3, 7), (9, 0)),
-)
+#: From 9.11 on, by users' reports, cuDNN starts at this compute capability.
+_CUDNN_WITHOUT_VOLTA, _TURING = (9, 11), (7, 5)
 
 
 def check_frameworks(state: State, environment: Environment) -> Iterator[Check]:
     builds = list(installed_builds(environment))
-    if not builds:
+    if environment.executable is None:
+        summary = "Its frameworks were not checked, since no Python could be asked about them."
+        yield Check("Frameworks", "warning", "Not checked", Finding("unknown", summary))
+    elif not builds:
         yield Check("Frameworks", "ok", "None found")
     for build in builds:
         yield _check(build, state, environment)
+    yield from _check_cudnn(state, environment)
 
 
 def cpu_fallback(facts: Facts, environment: Environment, imported: Iterable[str]) -> Finding | None:
@@ -57,7 +57,10 @@ def _check(build: Build, state: State, environment: Environment) -> Check:
     gpus = visible_gpus(state.gpus, environment.variables) or state.gpus
     if trouble := _trouble(build, state, gpus):
         status, cause, summary = trouble
-        remedies = _reinstall(build, state, gpus, environment)
+        cards = [card for gpu in gpus if (card := parse_version(gpu.compute_capability))]
+        remedies = (
+            reinstall(build, parse_version(state.cuda_version) or (12,), cards, environment),
+        )
         return Check(build.name, status, detail, Finding(cause, summary, remedies=remedies))
     comparable = build.cpu_only or (build.cuda and state.cuda_version)
     return Check(build.name, "ok" if comparable else "unknown", detail)
@@ -85,6 +88,8 @@ def _trouble(build: Build, state: State, gpus: tuple[Gpu, ...]) -> tuple[Status,
 
 def _fit(build: Build, card: Version) -> Status:
     """A warning where the card can run the build only by compiling its PTX, slowly."""
+    if card < build.oldest_card:
+        return "fault"
     if build.binaries:
         if any(binary[0] == card[0] and binary <= card for binary in build.binaries):
             return "ok"
@@ -95,23 +100,17 @@ def _fit(build: Build, card: Version) -> Status:
     return "ok"
 
 
-def _reinstall(
-    build: Build, state: State, gpus: tuple[Gpu, ...], environment: Environment
-) -> tuple[Remedy, ...]:
-    cards = [card for gpu in gpus if (card := parse_version(gpu.compute_capability))]
-    # Where pip offers no choice of CUDA, installing again would change nothing.
-    for cuda, oldest, newest in _WHEELS if build.cpu_only or "{" in build.install else ():
-        driver_runs_it = cuda[:1] <= parse_version(state.cuda_version)[:1]
-        if driver_runs_it and all(oldest <= card <= newest for card in cards):
-            arguments = build.install.format(major=cuda[0], tag="".join(map(str, cuda)))
-            command = environment.pip(f"install {arguments}")
-            return (Remedy("command", "Install a build for this machine", command=command),)
-    return (
-        Remedy(
-            "advice",
-            "Upgrade the NVIDIA driver, or install a release that supports it and this card.",
-        ),
-    )
+def _check_cudnn(state: State, environment: Environment) -> Iterator[Check]:
+    name = "nvidia-cudnn-cu12"
+    version = environment.packages[name].version if name in environment.packages else None
+    gpus = visible_gpus(state.gpus, environment.variables) or state.gpus
+    old = [gpu for gpu in gpus if () < parse_version(gpu.compute_capability) < _TURING]
+    if version and old and parse_version(version) >= _CUDNN_WITHOUT_VOLTA:
+        card = f"{old[0].name} (compute capability {old[0].compute_capability})"
+        summary = f"cuDNN {version} no longer supports {card}."
+        command = environment.pip(f'"{name}<9.11"')
+        finding = fixed_by("unsupported_gpu", summary, "Install the last one that does", command)
+        yield Check(name, "fault", version, finding)
 
 
 def _dotted(version: Version) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -98,7 +97,7 @@ def _check_requirements(environment: Environment) -> Iterator[Check]:
             if found and not wanted.specifier.contains(found.version, prereleases=True):
                 needs = f"{wanted.name}{wanted.specifier}"
                 summary = f"{framework} needs {needs}, but {found.version} is installed."
-                command = environment.pip(f"install {shlex.quote(needs)}")
+                command = environment.pip(f'"{needs}"')
                 finding = fixed_by("library_mismatch", summary, "Install that version", command)
                 yield Check(wanted.name, "fault", found.version, finding)
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import platform
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from .environment import Environment
 
 DEVICES = Path("/dev")
 
+_NEEDED_DEVICE = re.compile(r"nvidia(\d+|ctl|-uvm)|dxg")
 _LITTLE_RAM_SHARE = 0.05
 # Docker's default of 64 MiB is too little for data loaders and NCCL.
 _LITTLE_SHARED_MEMORY = GIB // 2
@@ -44,10 +46,12 @@ def check_driver(state: State) -> Iterator[Check]:
         )
 
 
-def check_visibility(facts: Facts) -> Check:
+def check_visibility(facts: Facts, environment: Environment) -> Check:
     value, gpus = facts.environment.get(VISIBLE), facts.state.gpus
     if value is None:
         return Check(VISIBLE, "ok", "Not set")
+    if environment.chose_cpu and value == "-1":
+        return Check(VISIBLE, "ok", "No GPU, as chosen for this notebook")
     visible = visible_gpus(gpus, facts.environment)
     if not gpus or visible is None:
         return Check(VISIBLE, "unknown", repr(value))
@@ -79,25 +83,47 @@ def check_compute_cache(facts: Facts, environment: Environment) -> Check:
     return Check(name, "fault", environment.show(cache), finding)
 
 
-def check_device_files(devices: Path = DEVICES) -> Check:
+def check_device_files(
+    devices: Path = DEVICES, may_open: Callable[[Path, int], bool] = os.access
+) -> Check:
     name = "Device files"
     # WSL has /dev/dxg in place of them all.
-    files = sorted(
-        file for file in (*devices.glob("nvidia*"), *devices.glob("dxg")) if not file.is_dir()
-    )
+    files = sorted(file for file in devices.glob("[nd]*") if _NEEDED_DEVICE.fullmatch(file.name))
     if not files:
         return Check(name, "unknown", f"No nvidia* in {devices}")
-    detail = " ".join(file.name for file in files)
-    if closed := [str(file) for file in files if not os.access(file, os.R_OK | os.W_OK)]:
-        summary = f"This account may not open {', '.join(closed)}."
-        command = f'sudo usermod -aG "$(stat -c %G {closed[0]})" "$USER"'
-        finding = fixed_by("driver_broken", summary, "Join its group, then log in again", command)
+    closed = [file for file in files if not may_open(file, os.R_OK | os.W_OK)]
+    # A scheduler's device cgroup denies the other jobs' GPUs, whatever their modes say.
+    detail = " ".join(file.name + " (withheld)" * (file in closed) for file in files)
+    has_a_gpu = any(file.name[-1].isdigit() for file in files if file not in closed)
+    if forbidden := [
+        f for f in closed if not _mode_allows(f) and not (has_a_gpu and f.name[-1].isdigit())
+    ]:
+        return Check(name, "fault", detail, _no_permission(forbidden))
+    if closed and not has_a_gpu:
+        ask = Remedy("advice", "Ask for one, as with srun --gres=gpu:1 or docker run --gpus all.")
+        finding = Finding("hidden_gpu", "This job or container was given no GPU.", remedies=(ask,))
         return Check(name, "fault", detail, finding)
     if devices / "nvidiactl" in files and devices / "nvidia-uvm" not in files:
         summary = "nvidia-uvm is missing, and CUDA cannot start unless it can be created."
         finding = fixed_by("driver_broken", summary, "Create it", "sudo nvidia-modprobe -u -c 0")
         return Check(name, "warning", detail, finding)
     return Check(name, "ok", detail)
+
+
+def _mode_allows(file: Path) -> bool:
+    status = file.stat()
+    is_member = sys.platform != "win32" and status.st_gid in {os.getgid(), *os.getgroups()}
+    return status.st_mode & 0o006 == 0o006 or (is_member and status.st_mode & 0o060 == 0o060)
+
+
+def _no_permission(files: list[Path]) -> Finding:
+    summary = f"This account may not open {', '.join(map(str, files))}."
+    status = files[0].stat()
+    if status.st_gid and status.st_mode & 0o060 == 0o060:
+        command = f'sudo usermod -aG "$(stat -c %G {files[0]})" "$USER"'
+        return fixed_by("driver_broken", summary, "Join its group, then log in again", command)
+    command = f"sudo chmod a+rw {' '.join(map(str, files))}"
+    return fixed_by("driver_broken", summary, "Open them until the next boot", command)
 
 
 def check_host_memory(host: HostMemory) -> Iterator[Check]:

@@ -34,7 +34,7 @@ def run_doctor(state: State, environment: Environment) -> Report:
     checks = (
         *machine.check_driver(state),
         machine.check_device_files(),
-        machine.check_visibility(facts),
+        machine.check_visibility(facts, environment),
         *check_frameworks(state, environment),
         *check_libraries(environment),
         machine.check_compute_cache(facts, environment),
