@@ -97,6 +97,10 @@ class Gpu:
     unified: bool = False
     exclusive: bool = False
     mig: bool = False
+    #: A slice's older name: MIG-GPU-<its card's UUID>/<GPU instance>/<compute instance>.
+    mig_path: str | None = None
+    #: From driver 570, CUDA lists a slice of each GPU instance, and whole cards beside them.
+    mig_listed: bool = False
     mps: bool = False
     asleep: bool = False
     pci_bus_id: str | None = None
@@ -172,6 +176,7 @@ class Variable:
     shared_with: tuple[str, ...] = ()
     graph_bytes: int = 0
     kept_by: str | None = None
+    role: Literal["weights", "optimizer"] | None = None
 
     @classmethod
     def from_report(cls, fields: dict[str, Any]) -> Variable:

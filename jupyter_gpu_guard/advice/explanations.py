@@ -62,7 +62,7 @@ class Explanations:
 
     def add(self, kernel: Kernel, explanation: Explanation) -> None:
         launch, cell = kernel.launch, explanation.cell
-        explanation.live_bytes = _live_bytes(launch)
+        explanation.live_bytes = launch.agent.live_bytes if launch else 0
         self.latest[kernel] = explanation
         if cell and launch and not _has_run_again(cell, launch):
             others = [one for one in self._of_cells(kernel) if one.cell != cell]
@@ -87,7 +87,7 @@ class Explanations:
             remedies = tuple(
                 replace(r, holder=kernel.holder_id) if r.kind in own else r for r in remedies
             )
-        elif explanation.live_bytes - _live_bytes(launch) >= NOTICEABLE_BYTES:
+        elif launch and explanation.live_bytes - launch.agent.live_bytes >= NOTICEABLE_BYTES:
             # Some of what they would drop or release has gone.
             remedies = tuple(r for r in remedies if r.kind not in ("drop", "release"))
         allowed = launch.gpus_to_suggest(state.gpus) if launch else ()
@@ -131,12 +131,4 @@ def _has_run_again(cell: Cell, launch: Launch) -> bool:
     return cell.source == launch.cells.last_source and cell.execution_count not in (
         None,
         launch.cells.last_count,
-    )
-
-
-def _live_bytes(launch: Launch | None) -> int:
-    return (
-        sum(device["live_bytes"] for device in launch.agent.status.get("devices", ()))
-        if launch
-        else 0
     )

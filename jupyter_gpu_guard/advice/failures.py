@@ -48,6 +48,8 @@ class _Evidence:
     failure: tuple[float, asyncio.Task[Facts]] | None = None
     #: By cell and signature.
     explaining: dict[tuple[Cell, int], asyncio.Task[Finding | None]] = field(default_factory=dict)
+    #: Its live memory when its latest cell began, if the agent had said.
+    live_before: int | None = None
     slow_causes: set[str] = field(default_factory=set)
     cell_over: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -80,7 +82,9 @@ class Failures:
             self._by_launch[launch.id].failure = None
             self._by_launch[launch.id].cell_over.clear()
         elif event == "cell_entered":
-            self._by_launch[launch.id].explaining.clear()
+            evidence = self._by_launch[launch.id]
+            evidence.explaining.clear()
+            evidence.live_before = None if launch.agent.status_is_old else launch.agent.live_bytes
         elif event == "cell_ended":
             self._by_launch[launch.id].cell_over.set()
         elif event == "cell_failed":
@@ -109,10 +113,14 @@ class Failures:
 
     async def explain(self, kernel: Kernel, text: str, cell: Cell) -> Finding | None:
         # Loading the signatures takes time that a server's start should not pay.
+        from ..diagnosis.cell_code import prints_only_the_past
         from ..diagnosis.signatures import recognise
 
         evidence = self._by_launch.get(kernel.holder_id)
         if evidence is None or (match := await in_thread(partial(recognise, text))) is None:
+            return None
+        has_failed = cell.execution_count == evidence.launch.cells.last_failed_count
+        if not (has_failed or match.signature.slow) and prints_only_the_past(cell.source):
             return None
         # The page sends what a failed cell printed, which seldom tells more than its error did.
         if earlier := evidence.explaining.get((cell, id(match.signature))):
@@ -157,8 +165,12 @@ class Failures:
                 )
             report = await launch.agent.work("inspect", within=_LOOK_SECONDS)
             devices = launch.devices(facts.state.gpus, report)
+            read = await launch.agent.work("names_read", source=launch.cells.last_source)
+            before = evidence.live_before
             return replace(
                 facts,
+                names_read=frozenset(read["names"]),
+                taken_by_cell=0 if before is None else max(launch.agent.live_bytes - before, 0),
                 variables=variables_of(report),
                 parts=parts_of(facts.holder, devices, report) if facts.holder else (),
                 traceback_bytes=report["traceback_bytes"],
@@ -192,12 +204,14 @@ class Failures:
             )
 
     async def _explain_death(self, evidence: _Evidence) -> None:
+        from ..diagnosis.death import since
         from ..diagnosis.diagnose import diagnose
 
         tail = ""
         if evidence.tail_file:
             await asyncio.sleep(_RELAY_FLUSH_SECONDS)
             tail = await in_thread(partial(_take_tail, evidence.tail_file))
+            tail = since(tail, evidence.launch.cells.last_boundary)
         snapshot, host = evidence.last_alive or (await self._monitor.recent(), None)
         facts = replace(
             await _gather(evidence.launch, snapshot.state),

@@ -12,6 +12,7 @@ from . import history
 from .look.look import Look, user_variables
 from .look.tally import Tally
 from .protocol import Content, RefusedError
+from .reading import names_read
 from .threads import undisturbed
 
 Result = TypeVar("Result")
@@ -55,6 +56,10 @@ class Namespace:
         if not self._on_main_thread(partial(history.has_out_of_memory_traceback, self._shell)):
             return []
         return self.look().traceback_parts()
+
+    def read_by(self, source: str) -> list[str]:
+        found: list[str] = self._on_main_thread(partial(names_read, source, self._shell.user_ns))
+        return found
 
     def forget_out_of_memory_traceback(self) -> bool:
         return history.forget_out_of_memory_traceback(self._shell)

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Sequence, TypeVar
 
 from . import libcuda, memory
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 _OPERATIONS = (
-    *("status", "environment", "set_environment", "capture_stderr"),
-    *("inspect", "pinned_by_error", "preview_drop", "release", "drop"),
+    *("status", "environment", "started_with", "set_environment", "capture_stderr"),
+    *("inspect", "names_read", "pinned_by_error", "preview_drop", "release", "drop"),
     *("park_hazards", "close_gate", "park_tensors", "resume_tensors", "open_gate", "gate"),
     *("hold_cell", "let_through", "turn_back", "run_parked"),
     *("take_turns", "stop_taking_turns", "turn"),
@@ -97,6 +98,9 @@ class Operations:
         report = self._look(gpu_is_quiet).report()
         return {**report, **self._cuda.call(memory.summary)}
 
+    def names_read(self, source: str) -> Content:
+        return {"names": self._users_names().read_by(source)}
+
     def pinned_by_error(self) -> Content:
         """What only the traceback of an out-of-memory error keeps alive."""
         return {"parts": self._users_names().pinned_by_error()}
@@ -162,6 +166,14 @@ class Operations:
         }
         path = [str(entry) for entry in sys.path]
         return {"executable": sys.executable, "environ": shared, "sys_path": path}
+
+    def started_with(self, names: Sequence[str]) -> Content:
+        """These variables as the process got them, before any code of the user's ran."""
+        with suppress(OSError):
+            entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+            found = dict(entry.partition("=")[::2] for entry in entries)
+            return {"variables": {name: found.get(name) for name in names}}
+        return {"variables": {}}
 
     def park_hazards(self) -> Content:
         self._users_names()

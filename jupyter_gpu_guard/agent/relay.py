@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import sys
+import time
 from contextlib import suppress
 
 assert sys.platform != "win32"
@@ -43,7 +44,8 @@ class Relay:
                 return
 
     def _keep(self, chunk: bytes) -> None:
-        self._tail = (self._tail + chunk)[-TAIL_BYTES:]
+        stamp = b"\0%.3f\0" % time.time()  # By which what earlier cells printed is told apart.
+        self._tail = (self._tail + stamp + chunk)[-TAIL_BYTES:]
         # A full disk must not cost the notebook its output.
         with suppress(OSError):
             os.pwrite(self._tail_file, self._tail, 0)

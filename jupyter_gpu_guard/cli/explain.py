@@ -7,20 +7,21 @@ import os
 import stat
 from contextlib import suppress
 from dataclasses import replace
-from typing import BinaryIO
+from io import BufferedReader
 
 import click
 import psutil
 
 from ..codec import to_json
-from ..diagnosis.diagnose import diagnose
+from ..diagnosis.diagnose import explain as explain_match
 from ..diagnosis.facts import Facts, gather_facts
-from ..diagnosis.log import MAX_LOG_BYTES, LogTooLargeError
+from ..diagnosis.log_files import UnreadableError, pieces_of
+from ..diagnosis.signatures import recognise_among
 from ..model import Holder, Remedy, State
 from ..units import MIB
 from ..visible_devices import allowed_gpus, selection_environment
 from .machine import open_machine
-from .terminal import print_finding, say
+from .terminal import plain, print_finding, say
 
 # A log on a network file system is dated by another machine's clock.
 _CLOCK_SKEW_SECONDS = 60
@@ -32,8 +33,8 @@ _CLOCK_SKEW_SECONDS = 60
     "--pid", type=click.IntRange(1, 2**31 - 1), metavar="PID", help="The process that failed."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the finding, or null, on one line.")
-def explain(file: BinaryIO, pid: int | None, as_json: bool) -> None:
-    """Explain the GPU error in a log, or in standard input.
+def explain(file: BufferedReader, pid: int | None, as_json: bool) -> None:
+    """Explain the GPU error in a log, a notebook or standard input.
 
     The text is judged against this machine as it is now. If the process that failed still
     lives, --pid adds its memory and its environment to the evidence.
@@ -45,12 +46,13 @@ def explain(file: BinaryIO, pid: int | None, as_json: bool) -> None:
     """
     if file.isatty():
         say("Paste the error, then press Ctrl-D on an empty line.", stderr=True)
-    data = file.read(MAX_LOG_BYTES + 1)
-    if len(data) > MAX_LOG_BYTES:
-        raise click.UsageError(str(LogTooLargeError()))
+    try:
+        match = recognise_among(pieces_of(file))
+    except UnreadableError as error:
+        raise click.UsageError(plain(str(error))) from None
     with open_machine() as machine:
         facts = _facts(machine.look().state, pid, file)
-    finding = diagnose(data.decode(errors="replace"), facts)
+    finding = explain_match(match, facts)
     if finding:
         remedies = tuple(_with_command(remedy, facts) for remedy in finding.remedies)
         finding = replace(finding, remedies=remedies)
@@ -62,7 +64,7 @@ def explain(file: BinaryIO, pid: int | None, as_json: bool) -> None:
         say("The text reports no GPU failure.")
 
 
-def _facts(state: State, pid: int | None, log: BinaryIO) -> Facts:
+def _facts(state: State, pid: int | None, log: BufferedReader) -> Facts:
     facts = gather_facts(state, pid if pid and _is_alive(pid) else None)
     facts = replace(facts, allowed_gpus=allowed_gpus(state.gpus, facts.environment))
     status = os.fstat(log.fileno())

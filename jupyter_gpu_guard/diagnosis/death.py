@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import signal
 from dataclasses import replace
+from datetime import datetime
 
 from ..model import Finding
 from ..units import format_bytes
@@ -12,9 +14,21 @@ from .wording import candidates, certain
 
 # Numbers, since Windows has no name for SIGKILL.
 _SIGKILL, _SIGTERM = -9, -15
+_STAMP = re.compile(r"\0(\d+\.\d{3})\0")
 _LAST_LINES = 40
 _LONGEST_LINE = 300
 _NEARLY_NO_RAM = 0.05
+
+
+def since(tail: str, boundary: str | None) -> str:
+    """What was printed since a cell last began or ended. Older lines were survived."""
+    moment = datetime.fromisoformat(boundary).timestamp() if boundary else 0
+    _, *parts = _STAMP.split(f"\0{0:.3f}\0{tail}")
+    return "".join(
+        text
+        for at, text in zip(parts[::2], parts[1::2], strict=True)
+        if float(at) >= moment - 0.001
+    )
 
 
 def last_words(stderr: str, returncode: int) -> str:

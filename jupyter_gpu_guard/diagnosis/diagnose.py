@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from ..model import Finding
 from . import death
+from .decoration import without_colours
 from .facts import Facts
 from .figures import read_figures
 from .judges import JUDGES, Case
-from .log import without_colours
 from .pressure import measure_pressure
-from .signatures import recognise
+from .signatures import Match, recognise
 
 _CELL_LINE = re.compile(r"Cell In ?\[\d+\], line (\d{1,9})")
 
@@ -23,16 +23,16 @@ def diagnose(text: str, facts: Facts) -> Finding | None:
 
     For a process that died, ``text`` is the end of its stderr, and may be empty.
     """
-    if facts.returncode is None:
-        finding = _explain(text, facts)
-    else:
+    if facts.returncode is not None:
         finding = _explain_death(text, facts, facts.returncode)
-    return finding and replace(finding, observed_at=facts.observed_at)
+        return finding and replace(finding, observed_at=facts.observed_at)
+    line = _CELL_LINE.search(without_colours(text)) if facts.source else None
+    return explain(recognise(text), facts, line and int(line[1]))
 
 
 def _explain_death(stderr: str, facts: Facts, returncode: int) -> Finding | None:
     words = death.last_words(stderr, returncode)
-    finding = death.killed_for_ram(facts) or _explain(words, facts)
+    finding = death.killed_for_ram(facts) or explain(recognise(words), facts)
     finding = finding or death.unexplained_death(facts, returncode, stderr)
     if finding is None:
         return None
@@ -46,18 +46,18 @@ def _explain_death(stderr: str, facts: Facts, returncode: int) -> Finding | None
     return replace(finding, evidence=evidence, remedies=tuple(remedies))
 
 
-def _explain(text: str, facts: Facts) -> Finding | None:
-    match = recognise(text)
+def explain(match: Match | None, facts: Facts, failing_line: int | None = None) -> Finding | None:
     if match is None or (match.signature.slow and facts.returncode is not None):
         return None
     figures = read_figures(match.context)
-    line = _CELL_LINE.search(without_colours(text)) if facts.source else None
-    case = Case(match, facts, figures, measure_pressure(facts, figures), line and int(line[1]))
+    facts = replace(facts, names_read=facts.names_read | set(re.findall(r"\w+", facts.source)))
+    case = Case(match, facts, figures, measure_pressure(facts, figures), failing_line)
     finding = JUDGES[match.signature.judge](case)
     if finding is None:
         return None
     evidence = (f"The message: {match.quote}", *_circumstances(case), *finding.evidence)
-    return replace(finding, evidence=(*evidence, *_assumptions(case)))
+    evidence += tuple(_assumptions(case))
+    return replace(finding, evidence=evidence, observed_at=facts.observed_at)
 
 
 def _circumstances(case: Case) -> Iterator[str]:

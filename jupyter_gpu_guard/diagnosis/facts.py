@@ -38,6 +38,10 @@ class Facts:
 
     #: The code of the cell that failed.
     source: str = ""
+    #: The names that it may read, also by way of the notebook's functions.
+    names_read: frozenset[str] = frozenset()
+    #: How much its live memory has grown since it started, where that is known.
+    taken_by_cell: int = 0
     #: The kernel's GPU variables, largest first.
     variables: tuple[Variable, ...] = ()
     parts: tuple[Part, ...] = ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -13,18 +14,20 @@ _SIZE = rf"(?P<number>{_NUMBER}) ?(?P<unit>[kmgt]i?b?\b|bytes|b\b)?"
 _REQUESTED = (
     r"(?:tried|trying|failed|unable) to allocate (?:request for )?SIZE",
     r"(?:allocating|cannot allocate|requested buffer of size|buffer of size) SIZE",
-    r"requested(?: memory| bytes of)? ?:? SIZE",
+    r"requested(?: memory| bytes of| size)? ?:? SIZE",
     r"desired gpu memory utilization \([\d.]{1,9}, SIZE",
 )
 _TOTAL = (
     r"total capaci?ty of SIZE",
     r"SIZE total capacity",
+    r"device limit ?: SIZE",
     r"bytes free, SIZE total",
     r"on device [\w: ]{0,9}\([\d.]{1,9}/SIZE",
 )
 _FREE = (
     r"of which SIZE is free",
     r"; SIZE free",
+    r"free \(according to cuda\) ?: SIZE",
     r"memory usage: SIZE free",
     rf"on device [\w: ]{{0,9}}\((?P<number>{_NUMBER})/[\d.]{{1,9}} (?P<unit>gib)",
 )
@@ -34,7 +37,12 @@ _POOL = (
     (r"SIZE reserved in total",),
     (r"SIZE is allocated by pytorch", r"SIZE is reserved by pytorch"),
     (r"SIZE already allocated", r"SIZE cached"),
+    (r"currently allocated ?: SIZE",),
 )
+_UNUSED = (r"SIZE is reserved by pytorch but unallocated",)
+_ALLOWED = (r"SIZE allowed",)
+_SHAPE = re.compile(r"tensor with shape ?\[([\d, ]{1,80})\] and type (\w+)")
+_ITEM_BYTES = {"half": 2, "bfloat16": 2, "float": 4, "int32": 4, "double": 8, "int64": 8}
 _ORDINAL = re.compile(
     r"\b(?:gpu|device ordinal|on device|current device|cuda(?=:\d))[ :=_]{0,2}"
     r"(\d{1,2})(?![.:]?\d)"
@@ -52,6 +60,10 @@ class Figures:
     process: int | None = None
     #: What its framework's allocator held, which leaves out the context.
     pool: int | None = None
+    #: What of that pool was free, but in pieces.
+    unused: int | None = None
+    #: A limit that the program has set itself.
+    allowed: int | None = None
     #: The GPU, as that process numbers them.
     ordinal: int | None = None
     #: Other processes that were on the GPU.
@@ -63,15 +75,23 @@ def read_figures(context: str) -> Figures:
     context = " ".join(context.split())
     ordinal, driver = _ORDINAL.search(context), _DRIVER.search(context)
     return Figures(
-        requested=_size(context, _REQUESTED),
+        requested=_size(context, _REQUESTED) or _tensor_bytes(context),
         total=_size(context, _TOTAL),
         free=_size(context, _FREE),
         process=_size(context, _PROCESS),
         pool=_pool(context),
+        unused=_size(context, _UNUSED),
+        allowed=_size(context, _ALLOWED),
         ordinal=int(ordinal[1]) if ordinal else None,
         pids=frozenset(map(int, _OTHER_PID.findall(context))),
         driver_major=int(driver[1]) if driver else None,
     )
+
+
+def _tensor_bytes(context: str) -> int | None:
+    if (shape := _SHAPE.search(context)) is None or shape[2] not in _ITEM_BYTES:
+        return None
+    return math.prod(map(int, re.findall(r"\d+", shape[1]))) * _ITEM_BYTES[shape[2]]
 
 
 def _pool(context: str) -> int | None:

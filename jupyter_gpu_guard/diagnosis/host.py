@@ -37,6 +37,9 @@ class HostMemory:
     oom_kills: int | None = None
     shm_total_bytes: int | None = None
     shm_free_bytes: int | None = None
+    #: Of the whole machine: what nothing uses, and the page cache that counts as available.
+    free_bytes: int | None = None
+    cached_bytes: int = 0
 
     @property
     def bytes_for_parks(self) -> int:
@@ -56,10 +59,10 @@ def host_memory(root: Path = CGROUP_ROOT, membership: Path = OWN_CGROUPS) -> Hos
             used = int((group / usage_file).read_text())
             used -= _counters(group / "memory.stat")[reclaimable]
             total, available = min(total, limit), min(available, max(limit - used, 0))
-    if not SHARED_MEMORY.is_dir():
-        return HostMemory(total, available, kills)
-    shm = shutil.disk_usage(SHARED_MEMORY)
-    return HostMemory(total, available, kills, shm.total, shm.free)
+    shm = shutil.disk_usage(SHARED_MEMORY) if SHARED_MEMORY.is_dir() else None
+    shm_total, shm_free = (shm.total, shm.free) if shm else (None, None)
+    cached = max(ram.available - ram.free, 0)
+    return HostMemory(total, available, kills, shm_total, shm_free, ram.free, cached)
 
 
 def _cgroups(root: Path, membership: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,11 +10,11 @@ from dataclasses import dataclass, replace
 from ..model import Finding, Remedy
 from ..units import GIB
 from ..visible_devices import VISIBLE, visible_gpus
-from . import shortage
+from . import own_usage, shortage
+from .cell_code import reloaded_variable
 from .facts import Facts
 from .figures import Figures
 from .pressure import EMPTY_BYTES, Pressure
-from .reloading import reloaded_variable
 from .signatures import Match
 from .wording import advice, candidates, certain, likely
 
@@ -21,6 +22,7 @@ from .wording import advice, candidates, certain, likely
 _OLDEST_CURRENT_DRIVER = 525
 #: Frameworks that preallocate leave up to a tenth of the GPU.
 _NEARLY_ALL = 0.88
+_NVIDIAS = re.compile(r"cu[a-z]{2}|nv[a-z]|nccl|active drivers")
 _MEMORY_CAUSES = ("contention", "own_usage", "preallocation")
 _OTHER_CAUSES = ("library_mismatch", "driver_too_old", "driver_broken", "program_bug")
 
@@ -50,6 +52,12 @@ def _by_all_but_memory(case: Case) -> Finding:
 
 def _by_driver(case: Case) -> Finding:
     return _driver_problem(case) or _by_text(case)
+
+
+def _by_libcuda(case: Case) -> Finding:
+    """A driver that answers us is whole, so the process has a libcuda of another version."""
+    state = case.facts.state
+    return _driver_problem(case) or (_by_text(case) if state.gpus else certain("driver_broken"))
 
 
 def _if_there_is_a_gpu(case: Case) -> Finding | None:
@@ -90,6 +98,8 @@ def _by_allocation(case: Case) -> Finding:
         return _undecided_shortage()
     if pressure.could_never_fit:
         return _own(case, pressure)
+    if cached := shortage.page_cache(case.facts, pressure):
+        return cached
     if case.match.signature.judge == "pool" and (capped := shortage.capped(case.facts, pressure)):
         return capped
     refused = pressure.full or (pressure.requested or 0) > pressure.free
@@ -126,6 +136,8 @@ def _by_disguise(case: Case) -> Finding:
     facts, pressure = case.facts, case.pressure
     if finding := hidden_gpus(facts) or _driver_problem(case) or _exclusive(case):
         return finding
+    if pressure and (cached := shortage.page_cache(facts, pressure)):
+        return cached
     if pressure and _starved(pressure) and pressure.crowded:
         return _contention(case, pressure)
     if facts.unwritable_cache:
@@ -155,7 +167,7 @@ def _contention(case: Case, pressure: Pressure) -> Finding:
     reloaded = reloaded_variable(case.facts, case.failing_line, pressure)
     # What the failed load had taken so far shows whether the new value outgrows the old one.
     if reloaded and reloaded.bytes >= min(case.facts.traceback_bytes, pressure.others):
-        return shortage.own_usage(case.match, case.facts, pressure, reloaded)
+        return own_usage.finding(case.match, case.facts, case.figures, pressure, reloaded)
     return shortage.contention(case.match, case.facts, pressure)
 
 
@@ -163,7 +175,7 @@ def _own(case: Case, pressure: Pressure) -> Finding:
     if _preallocation_is_the_trouble(case, pressure):
         return shortage.preallocation(case.match, case.facts, pressure)
     reloaded = reloaded_variable(case.facts, case.failing_line, pressure)
-    return shortage.own_usage(case.match, case.facts, pressure, reloaded)
+    return own_usage.finding(case.match, case.facts, case.figures, pressure, reloaded)
 
 
 def _preallocation_is_the_trouble(case: Case, pressure: Pressure) -> bool:
@@ -203,7 +215,8 @@ def _driver_problem(case: Case) -> Finding | None:
     if visible and all(gpu.problem for gpu in visible):
         return visible[0].problem
     # A driver that is only slow explains nothing, and without one the CPU is the right place.
-    telling = ("driver_broken",) if case.match.signature.slow else ("driver_broken", "no_driver")
+    needs_nvidia = _NVIDIAS.search(case.match.context) and not case.match.signature.slow
+    telling = ("driver_broken", "no_driver") if needs_nvidia else ("driver_broken",)
     return state.problem if state.problem and state.problem.cause in telling else None
 
 
@@ -239,6 +252,7 @@ JUDGES: dict[str, Callable[[Case], Finding | None]] = {
     "text": _by_text,
     "not_memory": _by_all_but_memory,
     "driver": _by_driver,
+    "compat": _by_libcuda,
     "has_gpu": _if_there_is_a_gpu,
     "hint": _by_hint,
     "visibility": _by_visibility,

@@ -6,48 +6,21 @@ import re
 import string
 from functools import cache
 
-from ..units import MIB, format_bytes
 from .patterns import compiled, could_match
-
-MAX_LOG_BYTES = 64 * MIB
-
-# Logs that have been through a web page keep a colour's digits but lose its escape character.
-_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,24}[A-Za-z]|\[[0-9;]{1,24}m(?![A-Za-z]{0,2}\])")
-# Tracebacks quote source code, which is full of errors that did not happen.
-_PYTHON_FRAME = re.compile(r'^( {0,40})  File "[^\n]{1,400}\n\1    [^\n]*', re.M | re.I)
-_IPYTHON_ARROW = re.compile(r"^ {0,8}-{1,6}> ?\d+ ", re.M)
-_IPYTHON_SOURCE = re.compile(r"^(?: {0,8}-{0,6}> ?| {2,16})\d{1,6} [^\n]*", re.M)
 
 _KEPT = (string.ascii_letters + string.digits + "\n").encode()
 _WORDS_ONLY = bytes(byte if byte in _KEPT else ord(" ") for byte in range(256)).lower()
 _NEARBY = 200
 
 
-class LogTooLargeError(ValueError):
-    def __init__(self) -> None:
-        limit = format_bytes(MAX_LOG_BYTES)
-        super().__init__(f"The text is over {limit}. Pass its end only, as with `tail -c 1M`.")
-
-
-def without_colours(text: str) -> str:
-    return _COLOUR.sub("", text)
-
-
 class Log:
-    """``text`` is the log without colours, quoted source code or repeated lines.
+    """``text`` is the log without repeated lines.
 
     Patterns run on a copy of the same length that has only lower-case words and numbers, so
     that a position in one is a position in the other.
     """
 
     def __init__(self, text: str) -> None:
-        if len(text) > MAX_LOG_BYTES:
-            raise LogTooLargeError
-        text = _PYTHON_FRAME.sub(
-            "", "\n".join(without_colours(text.replace("\0", "")).splitlines())
-        )
-        if _IPYTHON_ARROW.search(text):
-            text = _IPYTHON_SOURCE.sub("", text)
         # Of lines that differ only in numbers and addresses, the last is kept.
         shapes = _ascii(text).translate(None, b"0123456789abcdef").split(b"\n")
         self.text = "\n".join(dict(zip(shapes, text.split("\n"), strict=True)).values())

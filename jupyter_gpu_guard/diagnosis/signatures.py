@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import tomllib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
+from .failure import Output
 from .log import Log
 from .patterns import with_terms
 
 _QUOTE_BEFORE, _QUOTE_LENGTH = 100, 300
 _CONTEXT_BEFORE, _CONTEXT_AFTER = 400, 1200
+_MOST_CHAINS = 20
+#: The judges of messages that state what went wrong, which no earlier line outweighs.
+_STATING = ("text", "allocation", "pool", "share", "ordinal")
+_OF_MEMORY = ("own_usage", "host_memory", "unknown", "program_bug")
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class Signature:
     judge: str = "text"
     says: str | None = None
     slow: bool = False
+    vague: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,8 @@ def _read_tables() -> dict[str, Any]:
     tables = (path.read_text("utf-8") for path in paths if path.name.endswith(".toml"))
     merged: dict[str, Any] = {"signature": []}
     for table in map(tomllib.loads, tables):
-        merged["signature"] += table.pop("signature", [])
+        vague = table.pop("vague", False)
+        merged["signature"] += [one | {"vague": vague} for one in table.pop("signature", [])]
         merged |= table
     return merged
 
@@ -60,7 +68,47 @@ SIGNATURES = tuple(
 
 
 def recognise(text: str) -> Match | None:
-    """The first signature in the table that ``text`` matches. Ordinary text matches none."""
+    """The signature of the failure that ``text`` ends in. Ordinary text has none."""
+    return recognise_among([text])
+
+
+def recognise_among(pieces: Iterable[str]) -> Match | None:
+    """``pieces`` of one log come latest first. An earlier one counts only while the end is open."""
+    slow = None
+    for output in map(Output, pieces):
+        match, is_settled = _in_output(output)
+        if is_settled or (match and not match.signature.slow):
+            return match
+        slow = slow or match
+    return slow
+
+
+def _in_output(output: Output) -> tuple[Match | None, bool]:
+    """It also says whether the program is known to have ended in what it judged."""
+    if output.ends_well:
+        match = _first_match(output.text())
+        return match if match and match.signature.slow else None, True
+    chains = output.chains
+    for index in reversed(range(len(chains))[-_MOST_CHAINS:]):
+        chain = chains[index]
+        kind, own = output.type_of(chain), _first_match(output.text_of(chain))
+        if kind == "keyboardinterrupt":
+            return None, True
+        # What a missing file is called says nothing, unless it is a tool or a library.
+        if own and kind == "filenotfounderror" and own.signature.cause in _OF_MEMORY:
+            own = None
+        # A library often says why just before its exception says that it failed.
+        start = 0 if output.is_interleaved or not index else chains[index - 1].exceptions[-1] + 1
+        if own:
+            wider = _first_match(output.text(start)) or own
+            is_stated = own.signature.judge in _STATING and own.signature is not wider.signature
+            return own if is_stated and not own.signature.vague else wider, True
+        if not output.may_be_a_consequence(chain):
+            return None, True
+    return _first_match(output.text()), False
+
+
+def _first_match(text: str) -> Match | None:
     log = Log(text)
     for pattern in _NOISE:
         log.ignore(pattern)

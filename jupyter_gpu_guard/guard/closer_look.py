@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+
+import psutil
 
 from ..attribution.survey import Snapshot
 from ..concurrency import in_thread
@@ -60,11 +64,16 @@ async def doctor_report(state: State, kernel: Kernel | None) -> object:
 
     environment = Environment.current()
     if kernel and (launch := kernel.launch):
+        variables, pid = launch.cuda_environment(), launch.root.pid
         try:
             inside = await launch.agent.ask("environment")
+            environment = Environment(
+                inside["executable"], inside["environ"], inside["sys_path"], pid
+            )
         except RefusedError:
-            inside = {"executable": None, "environ": launch.cuda_environment(), "sys_path": ()}
-        environment = Environment(
-            inside["executable"], inside["environ"], inside["sys_path"], launch.root.pid
-        )
+            environment = Environment(None, variables, (), pid)
+            with suppress(psutil.Error, ValueError):  # It is too busy to answer, or has no agent.
+                started = await in_thread(partial(Environment.of_process, pid))
+                environment = replace(started, variables=variables)
+        environment = replace(environment, chose_cpu=kernel.choices.gpus == [])
     return await in_thread(partial(run_doctor, state, environment))

@@ -13,7 +13,7 @@ from .cells import CellTracker
 from .link import AgentLink, Message
 
 _ACTION_SECONDS = 120
-_ONLY_LOOK = ("inspect", "pinned_by_error", "preview_drop", "status")
+_ONLY_LOOK = ("names_read", "inspect", "pinned_by_error", "preview_drop", "status")
 
 
 class AgentClient:
@@ -35,6 +35,10 @@ class AgentClient:
         self._install_over = asyncio.Event()
         self._is_cold = True
         self._traceback_changed = False
+
+    @property
+    def live_bytes(self) -> int:
+        return sum(device["live_bytes"] for device in self.status.get("devices", ()))
 
     async def install(self) -> None:
         assert self.link

@@ -25,6 +25,9 @@ class CellTracker:
         self.last_source = ""
         self.last_count: int | None = None
         self.last_error = ""
+        self.last_failed_count: int | None = None
+        #: When a cell last began or ended, as the kernel wrote it. A crash can lose a beginning.
+        self.last_boundary: str | None = None
         #: When a cell last ended, or a widget was last used.
         self.last_used: datetime | None = None
         #: A cell, or a press of a widget, waits at the gate.
@@ -53,6 +56,7 @@ class CellTracker:
         elif kind == "execute_input":
             self.last_source = content.get("code", "")[:_TEXT_LIMIT]
             self.last_count = content.get("execution_count")
+            self.last_boundary = message["date"]
             self.count += 1
             self.has_entered = True
             self.held = False  # Even if the news of that was dropped.
@@ -63,12 +67,14 @@ class CellTracker:
                 f"{content.get('ename')}: {content.get('evalue')}",
             )
             self.last_error = "\n".join(lines)[-_TEXT_LIMIT:]
+            self.last_failed_count = self.last_count
             self._notify("cell_failed")
         elif content.get("execution_state") == "busy":
             self._executions[parent["msg_id"]] = time.monotonic()
             self.has_entered = False
             self._notify("cell_started")
         else:
+            self.last_boundary = message["date"]
             self._end(parent["msg_id"])
 
     def was_idle_at(self, moment: float) -> None:

@@ -168,7 +168,8 @@ class AgentLink:
     def _watched_message(self, frames: list[bytes]) -> Message | None:
         """Not ``Session.deserialize``, whose parsing of dates would slow every cell down."""
         signature, header, parent_header, _, content = frames
-        kind = json.loads(header).get("msg_type")
+        fields = json.loads(header)
+        kind = fields.get("msg_type")
         # A result can be huge, so its header alone decides whether to decode it.
         if kind not in _WATCHED_TYPES:
             return None
@@ -177,8 +178,13 @@ class AgentLink:
         parent = json.loads(parent_header)
         if parent.get("session") == self._session.session:
             return None
-        text = content.decode(errors="replace")
-        return {"msg_type": kind, "parent_header": parent, "content": json.loads(text)}
+        decoded = json.loads(content.decode(errors="replace"))
+        return {
+            "msg_type": kind,
+            "date": fields.get("date"),
+            "parent_header": parent,
+            "content": decoded,
+        }
 
 
 def _installed_version(reply: Message) -> int:

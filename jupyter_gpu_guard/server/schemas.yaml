@@ -110,6 +110,8 @@ Gpu:
     overcounted: { type: boolean, description: The holders add up to more than is used }
     unified: { type: boolean, description: The GPU shares host RAM and the figures are the host's }
     exclusive: { type: boolean, description: The GPU takes one process at a time }
+    mig_path: { $ref: '#/Text', description: The older name of a slice }
+    mig_listed: { type: boolean, description: CUDA lists more than the first slice }
     mig: { type: boolean, description: A MIG slice }
     mps: { type: boolean, description: Shared through MPS }
     asleep: { type: boolean, description: Powered down and left so }
@@ -207,6 +209,7 @@ Variable:
     bytes: { type: integer }
     shared_with: { $ref: '#/Texts', description: Other names that hold the same memory }
     graph_bytes: { type: integer, description: The part that its autograd graph has saved }
+    role: { enum: [weights, optimizer, null] }
     kept_by: { $ref: '#/Text', description: 'What else keeps it, so that dropping it would not free it' }
 HolderDetails:
   type: object

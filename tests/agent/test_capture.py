@@ -10,6 +10,7 @@ from support.kernel import relays
 from support.waiting import eventually
 
 from jupyter_gpu_guard.agent import relay
+from jupyter_gpu_guard.diagnosis.death import since
 
 FATAL = "F cudnn: could not create a handle"
 # PyDLL keeps the GIL, as a library that aborts does, so no thread of the kernel can react.
@@ -57,7 +58,7 @@ def test_the_fatal_line_and_the_traceback_survive_an_interrupt_and_an_abort(capt
 
     assert captured.manager.provisioner.process.wait(60) == -signal.SIGABRT
     eventually(lambda: has_exited(process))
-    line, _, traceback = tail.read_text().partition("\n")
+    line, _, traceback = since(tail.read_text(), None).partition("\n")
     assert line == FATAL
     assert "Fatal Python error: Aborted" in traceback
     assert " in train" in traceback
@@ -106,7 +107,7 @@ def test_a_first_import_inside_a_redirect_leaves_standard_error_to_the_notebook(
     kernel.run("os.write(2, b'heard')")
 
     assert stderr_up_to(kernel, "heard") == "heard"
-    assert tail.read_text() == "heard"
+    assert since(tail.read_text(), None) == "heard"
 
 
 def test_the_users_own_redirect_stands_when_the_relay_goes(captured):
@@ -149,4 +150,5 @@ def test_a_flood_costs_bounded_memory_and_disk(tail):
         assert alive.read() == b""
 
     assert resident < 30_000_000
-    assert tail.read_bytes() == b"last words".rjust(relay.TAIL_BYTES, b"x")
+    assert tail.stat().st_size == relay.TAIL_BYTES
+    assert since(tail.read_text(), None).endswith("xxlast words")

@@ -17,6 +17,7 @@ from diagnosis.machines import (
 
 from jupyter_gpu_guard.diagnosis.diagnose import diagnose
 from jupyter_gpu_guard.diagnosis.facts import Facts
+from jupyter_gpu_guard.diagnosis.host import HostMemory
 from jupyter_gpu_guard.diagnosis.signatures import recognise
 from jupyter_gpu_guard.model import Finding, KernelTraits, State, Usage, Variable
 
@@ -150,17 +151,88 @@ def test_grow_on_demand_is_named_when_it_was_on():
     assert any("Grow on demand is on" in line for line in finding.evidence)
 
 
-def test_own_usage_names_the_variables_and_the_traceback():
-    variables = (
-        replace(MODEL, shared_with=("optimizer", "Out")),
-        Variable("batch", "Tensor", gib(4)),
-    )
-    facts = seen(machine(kernel("mine", 23.8)), variables=variables, traceback_bytes=gib(5))
-    finding = diagnose(OUT_OF_MEMORY, facts)
-    release, drop, _, _ = finding.remedies
-    assert "`model` (14 GiB), `batch` (4 GiB)" in finding.summary
-    assert "The error's traceback keeps 5 GiB alive." in finding.evidence
-    assert (release.kind, drop.names, drop.history) == ("release", ("model", "optimizer"), True)
+def own_failure(text, source="train(model, batch)", own=23.8, **facts):
+    return diagnose(text, seen(machine(kernel("mine", own)), source=source, **facts))
+
+
+def test_a_drop_is_offered_only_if_it_is_enough_and_the_cell_does_not_read_it():
+    old = Variable("old", "Net", gib(5), shared_with=("old_optimizer", "Out"))
+    variables = (MODEL, old, Variable("table", "Tensor", gib(2)), Variable("seen", "list", gib(2)))
+
+    def drops(asked):
+        finding = own_failure(torch_out_of_memory(asked, 0.2, 23.8), variables=variables)
+        return [remedy.names for remedy in finding.remedies if remedy.kind != "advice"]
+
+    assert drops(1) == [("old", "old_optimizer"), ("table",), ("seen",)]
+    assert drops(4) == [("old", "old_optimizer")]
+    assert drops(7) == [("old", "old_optimizer", "table")]
+    assert drops(10) == drops(40) == []
+
+
+WEIGHTS = Variable("model", "Net", gib(6), ("opt",), role="weights")
+OPTIMIZER = Variable("opt", "Adam", gib(18), ("model",), role="optimizer")
+
+
+@pytest.mark.parametrize(
+    ("text", "facts", "summary", "advice"),
+    [
+        (
+            torch_out_of_memory(1.5, 0.2, 23.8),
+            {"variables": (WEIGHTS,), "traceback_bytes": gib(7.9)},
+            "8.1 GiB was free at the start of the cell, and it needed over 9.4 GiB. "
+            "In use: activations 7.9 GiB, weights 6 GiB.",
+            "Use a batch under 86% of this one's size",
+        ),
+        (
+            torch_out_of_memory(1, 0.2, 23.8),
+            {"variables": (OPTIMIZER, WEIGHTS)},
+            "In use: optimizer 12 GiB, weights 6 GiB.",
+            "A smaller batch will hardly help",
+        ),
+        (
+            torch_out_of_memory(1, 0.2, 23.8),
+            {"variables": (Variable("batch", "list", gib(15), graph_bytes=gib(15)),)},
+            "it needed over 1 GiB",
+            "`batch` keeps 15 GiB of autograd graphs",
+        ),
+        (
+            torch_out_of_memory(40, 20, 4),
+            {"own": 4},
+            "asks for 40 GiB at once",
+            "at least 2 pieces",
+        ),
+        (
+            torch_out_of_memory(1, 0.2, 23.8) + " 6.00 GiB is reserved by PyTorch but unallocated.",
+            {},
+            "The GPU is full.",
+            "expandable_segments:True",
+        ),
+        (
+            torch_out_of_memory(1, 19, 5) + " 4.80 GiB allowed;",
+            {"own": 5},
+            "has limited itself to 4.8 GiB of the 24 GiB",
+            "set_per_process_memory_fraction",
+        ),
+        (OUT_OF_MEMORY, {"own": 0.4}, "The GPU has 23.6 GiB free now", "Use a smaller batch"),
+    ],
+)
+def test_it_says_where_the_memory_went_and_what_would_fit(text, facts, summary, advice):
+    finding = own_failure(text, **facts)
+    (remedy,) = finding.remedies
+    assert (summary in finding.summary, advice in remedy.label) == (True, True), finding
+
+
+def test_a_release_that_would_not_be_enough_is_not_offered():
+    state = machine(kernel("other", 22.5, releasable=5.5), kernel("mine", 0.5))
+    finding = diagnose(torch_out_of_memory(8, 1, 0.5), seen(state))
+    assert kinds(finding.remedies) == [("restart", "other")]
+
+
+def test_on_unified_memory_a_full_page_cache_is_named():
+    host = HostMemory(gib(120), gib(100), free_bytes=gib(1), cached_bytes=gib(99))
+    state = machine(kernel("mine", 2), total=120, unattributed=18, unified=True)
+    finding = diagnose(OUT_OF_MEMORY, seen(state, host=host))
+    assert (finding.cause, "drop_caches" in finding.remedies[0].command) == ("host_memory", True)
 
 
 def test_a_model_loaded_twice_is_recognised():
@@ -179,7 +251,7 @@ def test_a_model_loaded_twice_is_recognised():
         (12, 8, 3.5, 0.5, "own_usage", ("drop", "mine")),
         (12, 2, 9.5, 0.5, "contention", ("restart", "other")),
         (21.5, 2, 0, 6, "contention", ("restart", "other")),
-        (0, 14, 9.5, 30, "own_usage", ("release", "mine")),
+        (0, 14, 9.5, 30, "own_usage", ("advice", None)),
     ],
     ids=["alone", "by a larger holder", "a larger model", "too little gained", "never fits"],
 )

@@ -1,5 +1,6 @@
 """`explain` and `doctor` as real commands, on a simulated machine."""
 
+import gzip
 import json
 import os
 import subprocess
@@ -10,7 +11,6 @@ import pytest
 from diagnosis.machines import CUDNN_FAILED, OUT_OF_MEMORY
 from support.server import private_environment
 
-from jupyter_gpu_guard.diagnosis.log import MAX_LOG_BYTES
 from jupyter_gpu_guard.simulator import Simulator
 from jupyter_gpu_guard.units import GIB, MIB
 
@@ -86,12 +86,11 @@ def test_explain_keeps_error_text_as_text(shell):
     assert b"[bold]\\x1b]0;title\\x07" in result.stdout
 
 
-def test_explain_refuses_a_log_past_the_limit(shell, tmp_path):
-    with (tmp_path / "huge.log").open("wb") as log:
-        log.truncate(MAX_LOG_BYTES + 1)
-    result = shell.run("explain", log.name)
-    assert result.returncode == 2
-    assert b"over 64 MiB" in result.stderr
+def test_explain_reads_gzip_from_a_pipe_and_refuses_a_damaged_notebook(shell):
+    packed = shell.run("explain", "--json", text=gzip.compress(b"an illegal memory access"))
+    assert json.loads(packed.stdout)["cause"] == "program_bug"
+    damaged = shell.run("explain", text=b'{"cells": [')
+    assert (damaged.returncode, b"The notebook is damaged" in damaged.stderr) == (2, True)
 
 
 def test_doctor_passes_a_healthy_machine_and_fails_a_broken_one(shell):

@@ -16,9 +16,7 @@ def server(share_server):
 def ready(server, path):
     """A notebook whose kernel has taken the agent in."""
     notebook = server.notebook(path)
-    notebook.run("pass")
-    doctor = f"doctor?kernel_id={notebook.kernel_id}"
-    eventually(lambda: "not Python" not in server.get(doctor)["report"])
+    eventually(lambda: notebook.value("'_gpu_guard_agent' in __import__('sys').modules"))
     return notebook
 
 
@@ -77,3 +75,36 @@ def test_a_hidden_gpu_is_mentioned_once_and_shows_in_the_kernels_report(server):
 
     assert faults(f"?kernel_id={notebook.kernel_id}") == ["CUDA_VISIBLE_DEVICES"]
     assert faults("") == []
+
+
+def test_what_the_cell_reads_through_a_function_is_not_dropped(server):
+    notebook = ready(server, "train.ipynb")
+    notebook.run(f"{take('model', 5)}\n{take('old', 4)}\ndef train():\n    model; {take('x', 3)}")
+    notebook.run("train()", fails=True)
+    assert [r["names"] for r in diagnosis(notebook)["remedies"] if r["kind"] == "drop"] == [["old"]]
+
+
+def test_an_old_log_and_a_line_from_an_earlier_cell_are_not_the_failure(server):
+    server.notebook("other.ipynb").run(hold(10.2))
+    notebook = ready(server, "train.ipynb")
+    body = {"text": TENSORFLOW_HANDLE, "source": "!tail old.log", "execution_count": 99}
+    path = f"kernels/{notebook.kernel_id}/output"
+    assert server.request("POST", path, body).json() == {"diagnosis": None}
+    notebook.run(take("x", 0.01))
+    notebook.run(f"import os, time; os.write(2, {TENSORFLOW_HANDLE.encode()!r}); time.sleep(0.5)")
+
+    notebook.start("import ctypes; ctypes.string_at(0)")
+
+    crash = eventually(lambda: (info := notebook.info())["crashed"] and info["diagnosis"])
+    assert (crash["cause"], crash["holders"]) == ("unknown", [])
+
+
+def test_doctor_checks_a_kernel_that_cannot_answer_and_accepts_no_gpu(server):
+    notebook = ready(server, "busy.ipynb")
+    notebook.change(gpus=[])
+    notebook.start("import ctypes; libc = ctypes.PyDLL(None); libc.mkdir(b'stuck'); libc.sleep(60)")
+    eventually((server.root / "stuck").exists)
+    report = server.get(f"doctor?kernel_id={notebook.kernel_id}")
+    statuses = {check["name"]: check["status"] for check in report["checks"]}
+    assert ("not Python" in report["report"], statuses["CUDA_VISIBLE_DEVICES"]) == (False, "ok")
+    notebook.interrupt()

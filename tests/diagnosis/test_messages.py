@@ -16,7 +16,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jupyter_gpu_guard.diagnosis.diagnose import diagnose
-from jupyter_gpu_guard.diagnosis.log import MAX_LOG_BYTES, LogTooLargeError
 from jupyter_gpu_guard.diagnosis.signatures import SIGNATURES, recognise
 
 CROWDED = seen(machine(kernel("other", 15), kernel("mine", 0.5), total=15.6))
@@ -42,6 +41,9 @@ PASTED = {
     "upper case": str.upper,
     "timestamped": lambda text: re.sub("(?m)^", "2026-01-01 10:00:00 ", text),
     "after progress": lambda text: "".join(f"\r{n}%|██ | {n}/99" for n in range(99)) + "\n" + text,
+    "by torchrun": lambda text: re.sub("(?m)^", "[rank1]: ", text),
+    "by Ray": lambda text: re.sub("(?m)^", "\x1b[36m(RayTrainWorker pid=71)\x1b[0m ", text),
+    "by docker": lambda text: "\n".join(json.dumps({"log": f"{x}\n"}) for x in text.split("\n")),
     "stray byte": lambda text: f"\ufffd\n{text}\n\0\0",
 }
 
@@ -121,11 +123,6 @@ def test_noise_does_not_hide_the_error_after_it():
 )
 def test_source_code_in_a_traceback_is_not_an_error(traceback):
     assert diagnose(f"{traceback}ZeroDivisionError: division by zero", CROWDED) is None
-
-
-def test_a_log_past_the_limit_is_refused():
-    with pytest.raises(LogTooLargeError, match="64 MiB"):
-        diagnose("x" * (MAX_LOG_BYTES + 1), CROWDED)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

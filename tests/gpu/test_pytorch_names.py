@@ -255,3 +255,19 @@ def test_dropping_the_history_frees_results_and_spares_the_users_underscore(pyto
     assert variables_of(pytorch)["_"] == (96, [])
     assert act(pytorch, "drop", history=True)["freed_bytes"] == 128 * MIB
     assert pytorch.value("_.nbytes") == 96 * MIB
+
+
+def test_a_batch_that_is_too_big_is_told_so_and_nothing_is_dropped(pytorch):
+    pytorch.run("""
+model = torch.nn.Linear(8192, 8192).cuda(); opt = torch.optim.Adam(model.parameters())
+model(mib(1).view(-1, 8192)).sum().backward(); opt.step()
+def step(share):
+    batch = mib(share * torch.cuda.mem_get_info()[0] // 2**20).view(-1, 8192)
+    return model(batch)""")
+    pytorch.run("step(0.6)", fails=True)
+
+    finding = eventually(lambda: pytorch.info()["diagnosis"])
+
+    assert "was free at the start of the cell, and it needed over" in finding["summary"]
+    assert all(f"{use} 512 MiB" in finding["summary"] for use in ("weights", "optimizer"))
+    assert [remedy["label"][:19] for remedy in finding["remedies"]] == ["Use a batch under 8"]

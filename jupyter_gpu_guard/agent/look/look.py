@@ -22,6 +22,8 @@ _NAMES_SECONDS = 3
 _MODULES_SECONDS = 2
 #: What these hold of the user's is the history. The debugger's modules only have aliases.
 _NOT_KEEPERS = ("__main__", "__mp_main__", "builtins", "sys")
+#: By the names of base classes, which PyTorch and Keras share.
+_ROLES = {"Module": "weights", "Layer": "weights", "Optimizer": "optimizer"}
 
 
 def user_variables(shell: Any) -> list[str]:
@@ -63,8 +65,8 @@ class Look:
         yield
         for name in user_variables(shell):
             root = walk.add_root(partial(_value_of, shell, name))
-            kind = type_name(shell.user_ns.get(name))
-            self._holders[root] = partial(self.tally.add_variable, name, kind)
+            kind, role = type_name(shell.user_ns.get(name)), _role_of(shell.user_ns.get(name))
+            self._holders[root] = partial(self.tally.add_variable, name, kind, role)
             yield
         for holder, values in ((RESULTS, history.results), (TRACEBACK, history.tracebacks)):
             self._holders[walk.add_root(partial(values, shell))] = partial(int, holder)
@@ -146,6 +148,12 @@ class Look:
                 by_graph |= self._by_graph.get(place, 0)
                 yield
             self.tally.add_memory(ordinal, end - start, direct, by_graph)
+
+
+def _role_of(value: object) -> str | None:
+    bases = vars(type)["__mro__"].__get__(type(value))
+    names = (vars(type)["__name__"].__get__(base) for base in bases)
+    return next((_ROLES[name] for name in names if name in _ROLES), None)
 
 
 def _value_of(shell: Any, name: str) -> list[object]:

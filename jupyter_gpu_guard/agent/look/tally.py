@@ -23,6 +23,7 @@ class Tally:
         # The history appears among the names that share memory, spelled as a user would reach it.
         self._labels = ["", "Out", "sys.last_traceback"]
         self._types: dict[int, str] = {}
+        self._roles: dict[int, str | None] = {}
         self._variables = self._keepers = 0
         #: Bytes by device, direct holders, and holders by way of a graph.
         self._memory: Counter[tuple[int, int, int]] = Counter()
@@ -34,7 +35,8 @@ class Tally:
         self._graph_bytes: Counter[int] = Counter()
         self._sharers: dict[int, int] = {}
 
-    def add_variable(self, name: str, kind: str) -> int:
+    def add_variable(self, name: str, kind: str, role: str | None) -> int:
+        self._roles[len(self._labels)] = role
         self._types[len(self._labels)] = kind
         self._variables |= (holder := self._add_holder(name))
         return holder
@@ -136,6 +138,7 @@ class Tally:
         return {
             "name": self._labels[number],
             "type": self._types[number],
+            "role": self._roles[number],
             "bytes": self._bytes[number],
             "graph_bytes": self._graph_bytes[number],
             "shared_with": self._named(sharers & (self._variables | _HISTORY)),

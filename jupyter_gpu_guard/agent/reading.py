@@ -1,0 +1,39 @@
+"""Which of the notebook's names a cell may read, by way of the notebook's own functions too."""
+
+from __future__ import annotations
+
+import re
+from types import CodeType, FunctionType
+from typing import Any, Iterator
+
+from .introspection import attributes_of, is_a
+
+
+def names_read(source: str, names: dict[str, Any]) -> list[str]:
+    found: set[str] = set()
+    pending = re.findall(r"\w+", source)
+    while pending:
+        if (name := pending.pop()) in names and name not in found:
+            found.add(name)
+            for function in _functions_of(names[name]):
+                pending += _names_in(function.__code__) if function.__globals__ is names else ()
+    return sorted(found)
+
+
+def _functions_of(value: Any) -> Iterator[FunctionType]:
+    """Itself, what it decorates, or its methods."""
+    members = [value]
+    for base in vars(type)["__mro__"].__get__(value if is_a(value, type) else type(value)):
+        members += attributes_of(base).values()
+    for member in members:
+        while type(member) is FunctionType:
+            yield member
+            wrapped = vars(member).get("__wrapped__")
+            member = None if wrapped is member else wrapped
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from _names_in(constant)

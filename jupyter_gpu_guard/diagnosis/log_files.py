@@ -1,0 +1,93 @@
+"""Reads a log of any size as pieces of text, the latest first."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import json
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import IO, Any
+
+from ..units import KIB, MIB, format_bytes
+
+MAX_NOTEBOOK_BYTES = 256 * MIB
+
+_PIECE_BYTES, _OVERLAP_BYTES = MIB, 64 * KIB
+#: Only pieces that have one of these count, so that gigabytes of progress lines are passed quickly.
+_TROUBLE = (
+    *(b"error", b"fail", b"exception", b"memory", b"oom", b"kill", b"fatal", b"abort", b"invalid"),
+    *(b"unable", b"cannot", b"could not", b"not found", b"support", b"mismatch", b"xid", b"alloc"),
+)
+_MOST_PIECES = 16
+
+
+class UnreadableError(ValueError):
+    pass
+
+
+def pieces_of(file: io.BufferedReader) -> Iterator[str]:
+    head = file.peek(4 * KIB)
+    try:
+        if head.startswith(b"\x1f\x8b"):
+            with gzip.open(file) as packed:
+                yield from _pieces(packed, packed.peek(4 * KIB), can_seek=False)
+        else:
+            yield from _pieces(file, head, can_seek=file.seekable())
+    except (OSError, EOFError, zlib.error) as error:
+        raise UnreadableError(f"The log cannot be read: {error}") from None
+
+
+def _pieces(file: Any, head: bytes, *, can_seek: bool) -> Iterator[str]:
+    start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if start.startswith(b"{") and start[1:].lstrip().startswith(
+        (b'"cells"', b'"nbformat', b'"metadata"')
+    ):
+        return _outputs(file)
+    pieces = islice(_from_the_end(file), _MOST_PIECES) if can_seek else _from_the_start(file)
+    return (piece.decode(errors="replace") for piece in pieces)
+
+
+def _from_the_end(file: IO[bytes]) -> Iterator[bytes]:
+    start, size = file.tell(), file.seek(0, io.SEEK_END)
+    for end in range(size, start, -_PIECE_BYTES):
+        piece = file.read(end - file.seek(max(end - _PIECE_BYTES - _OVERLAP_BYTES, start)))
+        if end == size or _has_trouble(piece):
+            yield piece
+
+
+def _from_the_start(file: IO[bytes]) -> Iterator[bytes]:
+    kept: deque[bytes] = deque(maxlen=_MOST_PIECES)
+    piece, is_kept = b"", False
+    while more := file.read(_PIECE_BYTES):
+        if is_kept := _has_trouble(piece := piece[-_OVERLAP_BYTES:] + more):
+            kept.append(piece)
+    return reversed(kept if is_kept else [*kept, piece])
+
+
+def _has_trouble(piece: bytes) -> bool:
+    return any(map(piece.replace(b"\0", b"").lower().__contains__, _TROUBLE))
+
+
+def _outputs(file: IO[bytes]) -> Iterator[str]:
+    """What each cell of a notebook printed and raised. Its code is no evidence."""
+    content = file.read(MAX_NOTEBOOK_BYTES + 1)
+    if len(content) > MAX_NOTEBOOK_BYTES:
+        limit = format_bytes(MAX_NOTEBOOK_BYTES)
+        raise UnreadableError(f"The notebook is over {limit}. Pass the failed cell's output.")
+    try:
+        cells = sorted(
+            json.loads(content)["cells"], key=lambda one: one.get("execution_count") or 0
+        )
+        texts = ["".join(map(_text_of, cell.get("outputs", ()))) for cell in cells]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise UnreadableError(f"The notebook is damaged: {error}") from None
+    return (text[-_PIECE_BYTES:] for text in reversed(texts) if text)
+
+
+def _text_of(output: dict[str, Any]) -> str:
+    if output["output_type"] == "error":
+        return "\n".join(["", *output["traceback"], f"{output['ename']}: {output['evalue']}"])
+    return "".join(output["text"]) if output["output_type"] == "stream" else ""

@@ -1,0 +1,206 @@
+"""The code itself needs more than there is: where the memory went, and what change would fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..model import Finding, Remedy, Variable
+from ..room.remedies import HEADROOM_BYTES, end_children, move_remedies
+from ..units import MIB, format_bytes
+from .facts import Facts
+from .figures import Figures
+from .pressure import Pressure
+from .shortage import grows_on_demand, opening_for
+from .signatures import Match
+from .wording import advice
+
+_MOST_VARIABLES = 3
+_HISTORY = frozenset({"Out", "sys.last_traceback"})
+_WORTH_FREEING_BYTES = 64 * MIB
+_KEPT = {
+    "module": "Empty what keeps it, as with cache_clear() for an lru_cache, and run again.",
+    "frozen": "Run gc.unfreeze() and gc.collect(), and run again.",
+}
+
+
+def finding(
+    match: Match, facts: Facts, figures: Figures, pressure: Pressure, reloaded: Variable | None
+) -> Finding:
+    if elsewhere := _held_elsewhere(facts, pressure):
+        # A smaller batch is no answer while that much is held by something else.
+        explanation, remedies = elsewhere
+        summary = f"{opening_for(match, pressure)} {explanation}"
+    elif reloaded and not reloaded.kept_by:
+        summary = (
+            f"This cell loads `{reloaded.name}` again while the old one "
+            f"({format_bytes(reloaded.bytes)}) is alive. Drop it and run again."
+        )
+        remedies = [_drop(facts, [reloaded])]
+    else:
+        summary = _summary(match, facts, figures, pressure)
+        says = match.signature.says
+        tips = advice(says) if says else [Remedy("advice", _change(facts, figures, pressure))]
+        remedies = [*_enough(facts, pressure), *tips]
+    if gpu := pressure.gpu:
+        needed = max(pressure.requested or 0, HEADROOM_BYTES, (gpu.free_bytes or 0) + 1)
+        moves = move_remedies(gpu, needed, facts.holder_id, facts.allowed_gpus, facts.state)
+        remedies = sorted([*remedies, *moves], key=lambda remedy: remedy.kind == "advice")
+    evidence = tuple(_evidence(match, facts))
+    return Finding("own_usage", summary, evidence=evidence, remedies=tuple(remedies))
+
+
+def _held_elsewhere(facts: Facts, pressure: Pressure) -> tuple[str, list[Remedy]] | None:
+    """Where most of the kernel's memory is not the notebook's to drop, whose it is."""
+    gpu, holder, own = pressure.gpu, facts.holder, pressure.own or 0
+    if gpu is None or holder is None or holder.kernel is None or own < pressure.total / 4:
+        return None
+    if pressure.requested and pressure.requested > pressure.total:
+        return None
+    total = format_bytes(pressure.total)
+    children = [child for child in holder.jobs if child.bytes_on(gpu.uuid)]
+    if 2 * (held := sum(child.bytes_on(gpu.uuid) for child in children)) >= own:
+        who = f"{len(children)} child processes of this kernel hold"
+        if len(children) == 1:
+            who = f"This kernel's child process {children[0].name} (PID {children[0].pid}) holds"
+        return f"{who} {format_bytes(held)} of the {total}.", [end_children(holder, gpu)]
+    for part in facts.parts:
+        if part.gpu == gpu.uuid and part.reference in _KEPT and 2 * part.bytes >= own:
+            nameless = f"{format_bytes(part.bytes)} of the {total} is in no variable."
+            return f"{nameless} {part.detail}", [Remedy("advice", _KEPT[part.reference])]
+    return None
+
+
+def _summary(match: Match, facts: Facts, figures: Figures, pressure: Pressure) -> str:
+    total, asked, own = format_bytes(pressure.total), pressure.requested, pressure.own or 0
+    if asked and asked > pressure.total:
+        return f"This code asks for {format_bytes(asked)} at once, and the whole GPU has {total}."
+    if _has_limited_itself(figures):
+        return f"This process has limited itself to {format_bytes(figures.allowed)} of the {total}."
+    if figures.free is not None and asked and figures.free > asked + HEADROOM_BYTES:
+        sizes = f"{format_bytes(asked)} was refused with {format_bytes(figures.free)} free"
+        return f"{sizes}, so a limit on this process is the likely cause, and not a full GPU."
+    if own < pressure.total / 2 and not (pressure.full or (asked or 0) > pressure.free):
+        return (
+            f"The GPU has {format_bytes(pressure.free)} free now. Most likely the program took "
+            "that and has let go of it since, or reached a limit of its own."
+        )
+    sentences = [opening_for(match, pressure)]
+    if start := _at_start(facts, pressure):
+        room, needed = map(format_bytes, start)
+        sentences.append(f"{room} was free at the start of the cell, and it needed over {needed}.")
+    else:
+        more = f", and asked for {format_bytes(asked)} more" if asked else ""
+        sentences.append(f"This process itself holds {format_bytes(own)} of the {total}{more}.")
+    if uses := _uses(facts):
+        listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in uses.items())
+        sentences.append(f"In use: {listed}.")
+    return " ".join(sentences)
+
+
+def _has_limited_itself(figures: Figures) -> bool:
+    return bool(figures.allowed and figures.total and figures.allowed < 0.95 * figures.total)
+
+
+def _at_start(facts: Facts, pressure: Pressure) -> tuple[int, int] | None:
+    """The room that the cell had when it started, and the least that it needs."""
+    if not (facts.source and facts.holder and pressure.requested):
+        return None
+    taken = max(facts.taken_by_cell, facts.traceback_bytes)
+    room, needed = pressure.free + taken, taken + pressure.requested
+    return (room, needed) if needed > room else None
+
+
+def _uses(facts: Facts) -> dict[str, int]:
+    """Largest first. An optimizer's size includes the weights that it updates."""
+    sizes = dict.fromkeys(("weights", "optimizer", "other variables"), 0)
+    counted: dict[str, int] = {}
+    for variable in sorted(facts.variables, key=lambda one: (one.role != "weights", -one.bytes)):
+        shared = max((counted.get(name, 0) for name in variable.shared_with), default=0)
+        counted[variable.name] = variable.bytes - variable.graph_bytes
+        sizes[variable.role or "other variables"] += max(counted[variable.name] - shared, 0)
+    sizes["graphs kept by variables"] = sum(p.bytes for p in facts.parts if p.kind == "graphs")
+    sizes["activations"] = facts.traceback_bytes
+    sizes["output history"] = facts.history_bytes - facts.traceback_bytes
+    largest = sorted(sizes.items(), key=lambda item: -item[1])
+    return {name: size for name, size in largest if size >= _WORTH_FREEING_BYTES}
+
+
+def _change(facts: Facts, figures: Figures, pressure: Pressure) -> str:
+    asked, uses = pressure.requested or 0, _uses(facts)
+    if asked > pressure.total:
+        times = asked // pressure.total + 1
+        return f"Check the shape of what is allocated, or work on it in at least {times} pieces."
+    if _has_limited_itself(figures):
+        return "Raise or remove set_per_process_memory_fraction, or use a smaller batch."
+    if (figures.unused or 0) >= max(2 * asked, pressure.total / 10):
+        return (
+            f"{format_bytes(figures.unused)} of PyTorch's pool is free, but in pieces. "
+            "Restart with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        )
+    keeper = max(facts.variables, key=lambda variable: variable.graph_bytes, default=None)
+    if keeper and keeper.graph_bytes >= (pressure.own or pressure.total) / 4:
+        kept = f"`{keeper.name}` keeps {format_bytes(keeper.graph_bytes)} of autograd graphs"
+        return f"{kept}. Keep only .item() or .detach() of a step, or infer under torch.no_grad()."
+    weights, optimizer = uses.get("weights", 0), uses.get("optimizer", 0)
+    if weights + optimizer >= 0.7 * pressure.total:
+        fewer = (
+            f", and an 8-bit optimizer about {format_bytes(optimizer * 3 // 4)}"
+            if optimizer
+            else ""
+        )
+        return (
+            "A smaller batch will hardly help. If the weights are float32, half precision saves "
+            f"{format_bytes(weights // 2)}{fewer}."
+        )
+    if (start := _at_start(facts, pressure)) and (percent := 100 * start[0] // start[1]):
+        held = facts.traceback_bytes >= _WORTH_FREEING_BYTES
+        first = ", after a Release has freed what this error still holds" if held else ""
+        return f"Use a batch under {percent}% of this one's size{first}."
+    return advice("own_usage")[0].label
+
+
+def _enough(facts: Facts, pressure: Pressure) -> Iterator[Remedy]:
+    """Ways to free what it lacked. What the failed run still holds, the next one takes again."""
+    memory = facts.holder.memory if facts.holder else None
+    free = (pressure.gpu.free_bytes or 0) if pressure.gpu else pressure.free
+    cache = (memory.cache_bytes or 0) if memory else 0
+    asked = pressure.requested or free + cache + HEADROOM_BYTES
+    if (shortfall := asked - free - cache) <= 0:
+        # An earlier error's traceback was in the way, and this one has replaced it.
+        if facts.traceback_bytes >= _WORTH_FREEING_BYTES:
+            label = f"Release the {format_bytes(facts.traceback_bytes)} that the traceback holds"
+            yield Remedy("release", label, facts.holder_id)
+        return
+    if facts.history_bytes - facts.traceback_bytes >= shortfall:
+        yield Remedy("drop", "Drop the output history", facts.holder_id, history=True)
+    unread: list[Variable] = []
+    for variable in facts.variables:
+        names = {variable.name, *variable.shared_with}
+        is_offered = any(one.name in names for one in unread)
+        if not (variable.kept_by or is_offered or names & facts.names_read):
+            unread.append(variable)
+    alone = [variable for variable in unread if variable.bytes >= shortfall]
+    yield from (_drop(facts, [variable]) for variable in alone[:_MOST_VARIABLES])
+    for count in range(2, _MOST_VARIABLES + 1) if not alone else ():
+        if sum(variable.bytes for variable in unread[:count]) >= shortfall:
+            yield _drop(facts, unread[:count])
+            return
+
+
+def _drop(facts: Facts, variables: list[Variable]) -> Remedy:
+    """Memory that two names share comes back only when both go."""
+    holders = dict.fromkeys(name for one in variables for name in (one.name, *one.shared_with))
+    names = tuple(name for name in holders if name not in _HISTORY)
+    history = facts.traceback_bytes >= _WORTH_FREEING_BYTES or not _HISTORY.isdisjoint(holders)
+    label = f"Drop {', '.join(names)}{' and the history' if history else ''}"
+    return Remedy("drop", label, facts.holder_id, names=names, history=history)
+
+
+def _evidence(match: Match, facts: Facts) -> Iterator[str]:
+    for variable in facts.variables[:_MOST_VARIABLES]:
+        if variable.bytes >= _WORTH_FREEING_BYTES:
+            yield f"`{variable.name}` ({variable.type}) holds {format_bytes(variable.bytes)}."
+    if facts.traceback_bytes:
+        yield f"The error's traceback keeps {format_bytes(facts.traceback_bytes)} alive."
+    if match.from_preallocator and grows_on_demand(facts):
+        yield "Grow on demand is on. It can fragment memory, so this may fit with it off."
