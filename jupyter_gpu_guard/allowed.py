@@ -47,7 +47,9 @@ def refusal(
 def is_spared(holder: Holder) -> bool:
     """Whether it is left alone by whatever acts without a person naming it."""
     kernel = holder.kernel
-    return kernel is not None and (kernel.pinned or kernel.serving or kernel.cell_waits)
+    if kernel is None:
+        return False
+    return kernel.pinned or kernel.serving or kernel.cell_waits or kernel.guarded_elsewhere
 
 
 def as_if_not_held(holder: Holder) -> Holder:
@@ -63,10 +65,15 @@ def is_working(holder: Holder) -> bool:
 def _of_kernel(
     holder: Holder, kernel: KernelTraits, action: Action, method: ParkMethodName | None
 ) -> Refusal | None:
+    is_outside = holder.kind == "process"
     if action in ("restart", "shutdown"):
-        return None
+        return _cannot(holder, action, "Do that where it was started.") if is_outside else None
     if action == "end":
-        return None if holder.jobs else _cannot(holder, action, "Restart it or shut it down.")
+        return (
+            None
+            if holder.jobs or is_outside
+            else _cannot(holder, action, "Restart it or shut it down.")
+        )
     if holder.state == "lost":
         return "failed", holder.note or f"The GPU state of {holder.label} is lost."
     if holder.state == "parked":
@@ -102,9 +109,10 @@ def _of_process(holder: Holder, action: Action) -> Refusal | None:
     if action == "end":
         why = "It is a Jupyter server or a desktop program, or this command itself."
         return None if "signal" in holder.reach else _cannot(holder, action, why)
-    if action == "release" and holder.kind == "process" and holder.state != "idle":
+    is_inside = action == "release" or (action in ("drop", "park") and "outside" in holder.reach)
+    if is_inside and holder.kind == "process" and holder.state != "idle":
         return "busy", f"{holder.label} is working."
-    if action == "release" and "agent" in holder.reach:
+    if is_inside and "agent" in holder.reach:
         return None
     which = "that can be reached" if action == "release" else "of a server with GPU Guard"
     return _cannot(holder, action, f"It is not a kernel {which}. {holder.note or ''}".strip())

@@ -24,6 +24,10 @@ def to_json(value: object, indent: int | None = None) -> str:
     )
 
 
+def parse_time(text: str) -> datetime:
+    return datetime.fromisoformat(text.replace("Z", "+00:00"))  # Python 3.10 does not know the Z.
+
+
 def _plain(value: Any) -> object:
     return value.isoformat() if isinstance(value, datetime) else vars(value)
 
@@ -68,7 +72,7 @@ def _value(kind: Any, value: Any) -> Any:
     if origin is dict:
         return {key: _value(arguments[1], item) for key, item in _expect(dict, value).items()}
     if kind is datetime:
-        return datetime.fromisoformat(value)
+        return parse_time(_expect(str, value))
     if isinstance(kind, type) and is_dataclass(kind):
         return decode(kind, value)
     return _expect(_ACCEPTED.get(kind, object), value)

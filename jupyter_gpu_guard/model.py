@@ -15,6 +15,7 @@ Kind = Literal["kernel", "terminal", "leftover", "process", "desktop", "other_us
 Activity = Literal["busy", "idle", "parked", "lost", "unknown"]
 Basis = Literal["driver", "lower_bound", "unknown"]
 Action = Literal["release", "drop", "park", "resume", "restart", "shutdown", "end", "ask"]
+Reach = Literal["agent", "signal", "hub", "outside"]
 ParkMethodName = Literal["tensors", "driver"]
 PartKind = Literal[
     "variables", "graphs", "history", "cache", "kept_cache", "other", "children", "context"
@@ -202,7 +203,7 @@ def _bytes_on(gpu: str, usage: tuple[Usage, ...]) -> int:
 
 @dataclass(frozen=True)
 class KernelTraits:
-    """What only a kernel of this server has."""
+    """What only a guarded kernel has."""
 
     paths: tuple[str, ...] = ()
     is_console: bool = False
@@ -225,6 +226,8 @@ class KernelTraits:
     #: It listens on a port of its own, as an app or an API does.
     serving: bool = False
     cell_waits: bool = False
+    #: It is an outside kernel that another of the user's guards has.
+    guarded_elsewhere: bool = False
 
 
 @dataclass(frozen=True)
@@ -252,7 +255,7 @@ class Holder:
     #: Those of a kernel's or a terminal's jobs that hold GPU memory, largest first.
     jobs: tuple[Job, ...] = ()
     #: How it can be acted on.
-    reach: tuple[Literal["agent", "signal", "hub"], ...] = ()
+    reach: tuple[Reach, ...] = ()
     under_way: Action | None = None
 
     def bytes_on(self, gpu: str) -> int:
@@ -377,6 +380,10 @@ class RefusedError(Exception):
         super().__init__(message)
         self.reason = reason
         self.message = message
+
+
+class BadRequestError(Exception):
+    """A request that is malformed, whatever the state of the machine."""
 
 
 class GoneError(Exception):

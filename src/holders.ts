@@ -47,7 +47,7 @@ export function isOwn(holder: Holder): boolean {
 }
 
 export function isIdleKernel(holder: Holder | undefined): boolean {
-  return holder?.kind === 'kernel' && holder.state === 'idle';
+  return !!holder?.kernel && holder.state === 'idle';
 }
 
 /** Whether it is left alone by whatever acts without a person naming it. */
@@ -106,7 +106,8 @@ export function suggestedActions(
   const beyondRelease = movesTensors(holder) ? (memory?.movable_bytes ?? 0) - released : null;
   const helps: Partial<Record<Action, boolean>> = {
     release: releaseWouldHelp(holder, gpu),
-    park: beyondRelease === null ? inTheWay : beyondRelease >= NOTICEABLE_BYTES,
+    // Only a look inside an outside kernel tells whether it can be parked.
+    park: beyondRelease === null ? inTheWay && !!holder.kernel : beyondRelease >= NOTICEABLE_BYTES,
     resume: true,
     ask: true,
     restart: (inTheWay && holder.usage.length > 0) || holder.state === 'lost',
@@ -160,7 +161,7 @@ function describeKind(holder: Holder, trans: TranslationBundle): string | null {
     case 'leftover':
       return holder.origin ? trans.__('left over from %1', holder.origin) : trans.__('left over');
     case 'process':
-      return trans.__('your process');
+      return holder.kernel ? null : trans.__('your process');
     case 'other_user':
       return trans.__('another user');
     default:

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support.parking import store_proof
 from support.server import Server, SharedServer
+from support.terminal import Terminal
 
 from jupyter_gpu_guard.simulator import Simulator
 from jupyter_gpu_guard.units import GIB
@@ -65,6 +66,12 @@ def start_server(tmp_path):
 @pytest.fixture
 def server(start_server, simulator):
     return start_server(simulator)
+
+
+@pytest.fixture
+def cli(tmp_path, simulator):
+    with contextlib.ExitStack() as cleanup:
+        yield Terminal(tmp_path, simulator, cleanup)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-/** Runs the demo of the environment in `INSTALLED_IN`. Started by scripts/check-installs. */
+/** Runs the demo of the environment in `INSTALLED_IN`. Started by the scripts. */
 
 import { spawn } from 'node:child_process';
 import { randomUUID } from 'node:crypto';

@@ -40,7 +40,7 @@ def of_end(
     consequences = [
         {True: _WORK_STOPS, None: "It may be working right now."}.get(working),
         holder.origin and f"It is left over from {holder.origin}.",
-        f"This terminates {_listed(jobs)}, and whatever has not been saved there is lost.",
+        f"This terminates {_listed(jobs) or 'it'}, and whatever has not been saved there is lost.",
         stays.get(holder.kind),
     ]
     return _cost(

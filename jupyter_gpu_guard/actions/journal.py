@@ -6,7 +6,7 @@ import logging
 import uuid
 from collections import deque
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any, Literal
 
 from ..model import Holder, Outcome
@@ -28,7 +28,7 @@ class Journal:
     ) -> None:
         entry = {
             "id": uuid.uuid4().hex,
-            "at": datetime.now(UTC).isoformat(),
+            "at": datetime.now(timezone.utc).isoformat(),
             "action": action,
             "result": result,
             "holder": holder.id,

@@ -48,7 +48,7 @@ class KernelActions:
         return cost.of_restart(snapshot, holder, action, itself, cells_run, variables)
 
     async def release(self, order: Order) -> Outcome:
-        if order.holder.kind != "kernel":
+        if order.holder.kernel is None:
             return await outside.release(order)
         launch = self._registry.launch_of(order.holder.id)
         request = order.request

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 from ..attribution.processes import Process
 from ..concurrency import in_thread
-from ..kernels.link import AgentLink
+from ..kernels.link import link_to
 from ..model import Cost, Outcome, RefusedError
 from . import cost
 from .measure import measure
@@ -51,7 +49,7 @@ async def end(order: Order) -> Outcome:
 def _chosen(order: Order) -> set[Process]:
     holder, pids = order.holder, set(order.request.pids)
     on_gpu = set(order.before.sizes(holder.id))
-    if holder.kernel:
+    if holder.kind == "kernel":
         children = {child.pid for child in holder.jobs}
         if not pids or (pids & set(holder.pids)) - children:
             advice = "Name the child processes to end, or restart the kernel."
@@ -64,8 +62,10 @@ def _chosen(order: Order) -> set[Process]:
 
 async def _runs_a_cell(order: Order) -> bool:
     """A cell that only waits takes no CPU time, but keeps an outside kernel from answering."""
+    if order.holder.kind != "process" or order.holder.kernel:
+        return False
     head = order.before.accounts[order.holder.id].owner.head
-    if order.holder.kind != "process" or not (head and head.program.connection_file):
+    if not (head and head.program.connection_file):
         return False
     with suppress(RefusedError), link_to(head.program.connection_file, head.pid) as link:
         return not await link.answers(within=_ANSWER_SECONDS)
@@ -92,15 +92,7 @@ async def release(order: Order) -> Outcome:
         link.watch(lambda message: None)  # For the agent's questions.
         try:
             await asyncio.wait_for(link.install(), _INSTALL_SECONDS)
-        except TimeoutError:
+        except asyncio.TimeoutError:
             raise RefusedError("busy", f"{order.holder.label} is running a cell.") from None
         await link.ask("release", within=_RELEASE_SECONDS, caches_only=order.request.caches_only)
     return await measure(order, f"Released {order.holder.label}.")
-
-
-def link_to(connection_file: str, pid: int) -> AgentLink:
-    try:
-        path = Path(psutil.Process(pid).cwd(), connection_file)
-        return AgentLink(json.loads(path.read_bytes()))
-    except (OSError, ValueError, psutil.Error) as error:
-        raise RefusedError("unreachable", f"Cannot connect to the kernel: {error}") from None

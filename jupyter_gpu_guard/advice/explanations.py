@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from weakref import WeakKeyDictionary
 
 from ..attribution.survey import Snapshot
@@ -92,7 +92,7 @@ class Explanations:
             remedies = tuple(r for r in remedies if r.kind not in ("drop", "release"))
         allowed = launch.gpus_to_suggest(state.gpus) if launch else ()
         finding = replace(finding, remedies=remedies)
-        return as_of_now(finding, state, kernel.holder_id, allowed, datetime.now(UTC))
+        return as_of_now(finding, state, kernel.holder_id, allowed, datetime.now(timezone.utc))
 
     def on_event(self, kernel: Kernel, launch: Launch, event: Event) -> None:
         if event == "ended":

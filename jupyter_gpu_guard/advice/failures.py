@@ -75,7 +75,8 @@ class Failures:
         if event == "launched":
             self._by_launch[launch.id] = _Evidence(kernel, launch)
         elif event == "agent_ready" and self._settings.capture_stderr:
-            self._tasks.start(self._capture(self._by_launch[launch.id]))
+            if not kernel.listing.outside:  # Only its own program hears how it died.
+                self._tasks.start(self._capture(self._by_launch[launch.id]))
         elif event == "framework_imported":
             self._tasks.start(self._notice_cpu_fallback(self._by_launch[launch.id]))
         elif event == "cell_started":
@@ -150,7 +151,7 @@ class Failures:
     async def _facts_now(self, evidence: _Evidence) -> Facts:
         launch = evidence.launch
         facts = await _gather(launch, (await self._monitor.fresh()).state)
-        with suppress(RefusedError, TimeoutError):
+        with suppress(RefusedError, asyncio.TimeoutError):
             # An error is published just before its cell ends, and until then the agent refuses.
             await asyncio.wait_for(evidence.cell_over.wait(), _CELL_END_SECONDS)
             await launch.agent.refresh_status()

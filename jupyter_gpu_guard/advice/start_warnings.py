@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
 
 from ..attribution.survey import Snapshot
 from ..concurrency import Tasks
@@ -99,7 +99,7 @@ class StartWarnings:
                 thresholds=self._thresholds,
                 last_peak_bytes=standing.last_peak_bytes,
                 allowed_gpus=launch.gpus_to_suggest(state.gpus),
-                now=datetime.now(UTC),
+                now=datetime.now(timezone.utc),
             )
         if finding and any(self._happens_by_itself(one, state) for one in finding.remedies):
             finding = None
@@ -115,5 +115,7 @@ class StartWarnings:
             return False
         if remedy.method == "driver" and not preferences.consents_to_parking():
             return False
+        # Its own guard has the same choice to go by.
+        holder = replace(holder, kernel=replace(holder.kernel, guarded_elsewhere=False))
         gives_way = remedy.kind in ("release", "park") and may_give_way(holder, remedy.kind)
         return gives_way and all(self._happens_by_itself(other, state) for other in remedy.also)

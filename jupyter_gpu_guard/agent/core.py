@@ -26,6 +26,9 @@ class Host(Protocol):
 
     def broadcast(self, event: Content) -> None: ...
 
+    def print_under(self, request: Content, text: str) -> None:
+        """Add to the output of the cell whose request had that header, past ``sys.stderr``."""
+
     def call_soon(self, callback: Callable[[], None]) -> None:
         """Call it on the main thread, when that is next free."""
 

@@ -32,7 +32,7 @@ _OPERATIONS = (
     *("inspect", "names_read", "pinned_by_error", "preview_drop", "release", "drop"),
     *("park_hazards", "close_gate", "park_tensors", "resume_tensors", "open_gate", "gate"),
     *("hold_cell", "let_through", "turn_back", "run_parked"),
-    *("take_turns", "stop_taking_turns", "turn"),
+    *("take_turns", "stop_taking_turns", "turn", "say"),
 )
 # Only these leave the kernel: the rest of an environment holds secrets.
 _SHARED_PREFIXES = ("CUDA", "CUDNN", "JAX_", "NVIDIA_", "PYTORCH_", "TF_", "XLA_")
@@ -83,7 +83,9 @@ class Operations:
         turns = self._turns
         is_short = bool(turns and turns.is_short)
         figures = self._park.figures(may_ask=not is_short)
+        notebook = dict.get(self._host.shell.user_global_ns, "__vsc_ipynb_file__")
         return {
+            "notebook": notebook if type(notebook) is str else None,
             "figures_are_old": is_short,
             "runs_own_code": bool(turns and turns.runs_own_code()),
             "pid": os.getpid(),
@@ -227,6 +229,10 @@ class Operations:
     def turn(self, turn: str) -> Content:
         if self._turns:
             self._turns.hear(turn)
+        return {}
+
+    def say(self, text: str, under: Content) -> Content:
+        self._host.print_under(under, text)
         return {}
 
     def gate(self) -> Content:

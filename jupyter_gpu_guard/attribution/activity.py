@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 
 import psutil
@@ -59,14 +59,14 @@ class ActivityMeter:
         self._cpu_seconds: dict[Process, float] = {}
         self._looked_at: float | None = None
         self._turns = 0
-        self._last_work = datetime.now(UTC)
+        self._last_work = datetime.now(timezone.utc)
         self._busy_until = 0.0
 
     def is_due(self, now: float, interval: float) -> bool:
         return self.undecided or self._looked_at is None or now - self._looked_at >= interval
 
     def note_gpu_work(self) -> None:
-        self._last_work = datetime.now(UTC)
+        self._last_work = datetime.now(timezone.utc)
         self._busy_until = time.monotonic() + _BUSY_FOR_SECONDS
         self.state, self.idle_since = "busy", None
 

@@ -2,17 +2,35 @@
 
 from __future__ import annotations
 
+import os
+import secrets
+import sys
 import time
 from collections.abc import Collection, Mapping, Sequence
+
+import psutil
 
 from ..driver.readings import Reading
 from .forks import orphaned_forks
 from .owners import Owner, Owners, Root, Viewer
-from .processes import Process, ProcessTable
+from .processes import HUB_USER_VARIABLE, Process, ProcessTable
 
 # A PID that stays listed with the same memory has almost certainly not changed hands.
 _VERIFY_EVERY_SECONDS = 30
 _FORK_SEARCH_EVERY_SECONDS = 3
+
+
+def own_viewer(*, anonymize: bool = False) -> Viewer:
+    hub_user = os.environ.get(HUB_USER_VARIABLE)
+    # The Littlest JupyterHub names its accounts "jupyter-USER".
+    account = psutil.Process().username().removeprefix("jupyter-")
+    return Viewer(
+        hub_user,
+        shares_account=account != hub_user,
+        anonymize=anonymize,
+        salt=secrets.token_bytes(16) if anonymize else b"",
+        lists_windows=sys.platform == "win32",
+    )
 
 
 class Census:

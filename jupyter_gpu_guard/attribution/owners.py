@@ -13,6 +13,8 @@ from .marks import LAUNCH_VARIABLE, server_of
 from .processes import HUB_USER_VARIABLE, Process
 from .programs import is_interpreter
 
+_VS_CODE_FILES = ("kernel-v2", "kernel-v3")
+
 
 @dataclass(frozen=True)
 class Root:
@@ -240,12 +242,33 @@ def _notebook_of(lineage: Sequence[Process]) -> str | None:
 
 
 def _kernel_label(kernel: Process) -> str:
+    path, kind = notebook_of_kernel(kernel), kind_of_kernel(kernel)
+    return f"{PureWindowsPath(path).name} ({kind})" if path else kind
+
+
+def notebook_of_kernel(kernel: Process) -> str | None:
+    """As far as that shows from outside."""
+    runs = kernel.parent.program.notebook if kernel.parent else None
+    return runs or kernel.environment.get("JPY_SESSION_NAME")
+
+
+def kind_of_kernel(kernel: Process) -> str:
     environment = kernel.environment
-    if "JPY_PARENT_PID" in environment and "SPYDER_ARGS" not in environment:
-        label = "Jupyter kernel"
-    elif "SPYDER_ARGS" in environment:
-        label = "Spyder kernel"
-    else:
-        label = "VS Code kernel" if environment.keys() & {"VSCODE_PID", "VSCODE_CWD"} else "Kernel"
-    notebook = _notebook_of([kernel])
-    return f"{notebook} ({label})" if notebook else label
+    if kernel.parent and kernel.parent.program.notebook:
+        return f"{kernel.parent.program.label} kernel"
+    if PureWindowsPath(kernel.program.connection_file or "").name.startswith(_VS_CODE_FILES):
+        return "VS Code kernel"
+    if "SPYDER_ARGS" in environment:
+        return "Spyder kernel"
+    if "JPY_PARENT_PID" in environment:
+        return "Jupyter kernel"
+    return "VS Code kernel" if environment.keys() & {"VSCODE_PID", "VSCODE_CWD"} else "Kernel"
+
+
+def is_outside_kernel(owner: Owner) -> bool:
+    """Whether it is a kernel that can be reached, and that no living guard has started."""
+    if not (owner.kind == "process" and owner.head and owner.head.program.connection_file):
+        return False
+    mark = _inherited(owner.head.lineage(), LAUNCH_VARIABLE) or ""
+    starter = server_of(mark) if mark.startswith("kernel") else None
+    return not any(one.alive and one.pid == starter for one in owner.head.ancestors)

@@ -20,6 +20,8 @@ class Program:
     #: How a model server gives its memory back.
     unload: str | None = None
     connection_file: str | None = None
+    #: The notebook that it runs in a kernel of its own, as its command line has it.
+    notebook: str | None = None
 
 
 _STOP = "It keeps its memory until it is stopped"
@@ -43,6 +45,7 @@ _JUPYTER_SERVER = re.compile(
     r"jupyter(-(lab|labhub|notebook|server|nbclassic))?|jupyterhub(-singleuser)?"
     r"|jupyterlab|notebook|jupyter_server"
 )
+_RUNS_NOTEBOOKS = re.compile(r"papermill|(jupyter-)?nbconvert|jupyter-execute")
 _SCRIPT = re.compile(r"[^=]{1,80}\.(py|jl|js|r)", re.I)
 _MODULE = re.compile(r"[\w.]{1,80}")
 _SHELLS = ("sh", "bash", "dash", "zsh", "cmd", "conhost")
@@ -60,6 +63,15 @@ def identify(name: str, argv: Sequence[str] = ()) -> Program:
         return Program(name, "relay")
     if _KERNEL.fullmatch(_stem(target).removesuffix(".py")):
         return Program(name, "kernel", connection_file=_connection_file(argv))
+    if runner := next(filter(_RUNS_NOTEBOOKS.fullmatch, reversed(names)), None):
+        # With several, nothing says which one a kernel has. papermill's second is its output.
+        notebooks = [
+            argument
+            for previous, argument in pairwise(argv)
+            if argument.endswith(".ipynb") and argument[0] != "-" and previous != "--output"
+        ]
+        is_known = len(notebooks) == 1 or (notebooks and runner == "papermill")
+        return Program(runner, notebook=notebooks[0] if is_known else None)
     for pattern, (label, unload) in _MODEL_SERVERS.items():
         if any(re.fullmatch(pattern, candidate) for candidate in names):
             return Program(label, "model_server", unload)

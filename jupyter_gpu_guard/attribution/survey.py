@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import math
 import os
-import secrets
 import sys
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
-from typing import Literal, Self
-
-import psutil
+from datetime import datetime, timezone
 
 from ..allowed import with_actions
 from ..driver.reader import Reader
 from ..driver.readings import Reading
-from ..model import Finding, Holder, Job, State
+from ..model import Finding, Holder, Job, Reach, State
 from ..units import NOTICEABLE_BYTES
 from .activity import SHORTEST_LOOK_SECONDS, ActivityMeter, Cells, cells_from_outside
-from .census import Census
+from .census import Census, own_viewer
 from .ledger import Account, add_managed, balance, jobs_of, open_accounts, total_of
-from .owners import Owner, Root, Viewer
+from .owners import Owner, Root, is_outside_kernel
 from .ports import Listeners
-from .processes import HUB_USER_VARIABLE, Process
+from .processes import Process
 
 # Looking at CPU time is the main cost with many holders. Kernels are looked at every time.
 _LOOK_EVERY_SECONDS = 10
@@ -94,26 +90,16 @@ class Survey:
     """Blocking, and for one thread at a time."""
 
     def __init__(self, *, anonymize: bool = False) -> None:
-        hub_user = os.environ.get(HUB_USER_VARIABLE)
-        # The Littlest JupyterHub names its accounts "jupyter-USER".
-        account = psutil.Process().username().removeprefix("jupyter-")
-        viewer = Viewer(
-            hub_user,
-            shares_account=account != hub_user,
-            anonymize=anonymize,
-            salt=secrets.token_bytes(16) if anonymize else b"",
-            lists_windows=sys.platform == "win32",
-        )
         self._reader = Reader()
-        self._census = Census(viewer)
+        self._census = Census(own_viewer(anonymize=anonymize))
         self._meters: dict[str, ActivityMeter] = {}
         self._holders: dict[str, Holder] = {}
         self._last_good: Snapshot | None = None
         self._devices: object = None
-        self._attempted_at = datetime.now(UTC), time.monotonic()
+        self._attempted_at = datetime.now(timezone.utc), time.monotonic()
         self._listeners = Listeners()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Survey:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -152,7 +138,7 @@ class Survey:
         background: bool,
         scrutinize: Collection[str],
     ) -> Snapshot:
-        at = datetime.now(UTC), time.monotonic()
+        at = datetime.now(timezone.utc), time.monotonic()
         reading = self._reader.read(background=background)
         previous_devices, self._devices = self._devices, reading.devices
         previous_attempt, self._attempted_at = self._attempted_at, at
@@ -257,7 +243,7 @@ class Survey:
 def as_stale(last_good: Snapshot | None, problem: Finding | None) -> Snapshot:
     """What to show without a new reading: the last figures marked as old, or nothing."""
     if last_good is None or not last_good.state.gpus:
-        return Snapshot(State("unavailable", problem=problem), datetime.now(UTC))
+        return Snapshot(State("unavailable", problem=problem), datetime.now(timezone.utc))
     holders = tuple(with_actions(holder, current=False) for holder in last_good.state.holders)
     since = last_good.state.stale_since or last_good.at
     old = replace(
@@ -296,12 +282,14 @@ def _holder(
     return with_actions(holder)
 
 
-def _reach(owner: Owner, members: Sequence[Process]) -> tuple[Literal["agent", "signal"], ...]:
+def _reach(owner: Owner, members: Sequence[Process]) -> tuple[Reach, ...]:
     """Without a guard, which knows more of its own kernels."""
     if owner.kind not in ("terminal", "leftover", "process"):
         return ()
     if any(p.program.role == "jupyter_server" or p.pid == os.getpid() for p in members):
         return ()
+    if is_outside_kernel(owner):
+        return "agent", "signal", "outside"
     is_kernel = owner.kind == "process" and owner.head and owner.head.program.connection_file
     return ("agent", "signal") if is_kernel else ("signal",)
 

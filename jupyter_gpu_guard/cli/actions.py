@@ -64,10 +64,8 @@ def drop(name: str, variables: tuple[str, ...], history: bool, yes: bool) -> Non
       jupyter gpu-guard drop finetune.ipynb model optimizer --history
     """
     with open_machine() as machine:
-        overview = machine.look()
-        holder = find_holder(overview, name)
-        server = overview.servers[holder.id]
-        if server is None or "drop" not in holder.actions:
+        holder = find_holder(machine.look(), name)
+        if "drop" not in holder.actions or (server := machine.guard_of(holder)) is None:
             raise RefusedError("not_offered", _not_offered(holder, "drop"))
         if not variables and not history:
             _list_variables(holder, details := server.details(holder.id))
@@ -96,12 +94,15 @@ def park(name: str, method: str | None) -> None:
       jupyter gpu-guard park --method tensors finetune.ipynb
     """
     with open_machine() as machine:
-        _act(
-            machine,
-            find_holder(machine.look(), name),
-            "park",
-            **({"method": method} if method else {}),
-        )
+        overview = machine.look()
+        holder = find_holder(overview, name)
+        if overview.servers[holder.id] is None and machine.guard_of(holder):
+            if method == "driver":  # Only tensors come back with no guard.
+                raise RefusedError(
+                    "unsupported", "That needs `jupyter gpu-guard watch` to be running."
+                )
+            method = "tensors"
+        _act(machine, holder, "park", **({"method": method} if method else {}))
 
 
 @click.command()
@@ -127,6 +128,7 @@ def resume(name: str | None) -> None:
                 if not orphans:
                     raise
             else:
+                machine.guard_of(holder)
                 _act(machine, holder, "resume")
                 return
         if not orphans:
@@ -193,9 +195,9 @@ def _act_at_a_cost(name: str, action: Action, yes: bool, force: bool) -> None:
             raise RefusedError("not_offered", _not_offered(holder, action))
         # A PID means that job alone, and a name all that the question lists.
         pids = [job.pid for job in holder.jobs if str(job.pid) == name]
-        if action == "end" and holder.kernel and name.isdigit() and not pids:
+        if action == "end" and holder.kind == "kernel" and name.isdigit() and not pids:
             raise RefusedError("not_offered", f"{name} is the kernel itself. Restart it.")
-        pids = pids or [job.pid for job in holder.jobs if holder.kernel]
+        pids = pids or [job.pid for job in holder.jobs if holder.kind == "kernel"]
         body = {"pids": pids} if action == "end" and pids else {}
         _ask_and_act(machine, holder, action, yes, force=force, **body)
 
@@ -256,9 +258,10 @@ def _list_variables(holder: Holder, details: HolderDetails) -> None:
 def _list_unnamed(holder: Holder, details: HolderDetails) -> None:
     """The memory that is in no variable and no cache, with the way to free it."""
     name = shlex.quote(holder.label)
+    jobs = name if holder.kind == "kernel" else "PID"  # By name, an outside kernel would end too.
     ways = {
         "history": f"Out and the last traceback: jupyter gpu-guard drop {name} --history",
-        "children": f"Child processes: jupyter gpu-guard end {name}",
+        "children": f"Child processes: jupyter gpu-guard end {jobs}",
     }
     for part in details.parts:
         way = part.detail if part.kind == "other" else ways.get(part.kind)

@@ -19,6 +19,8 @@ _MODULE_BY_COMMAND = {
     "status": "status",
     **dict.fromkeys(("release", "drop", "park", "resume", "restart", "shutdown", "end"), "actions"),
     "run": "run",
+    "queue": "queue",
+    "watch": "watch",
     "doctor": "doctor",
     "explain": "explain",
     "demo": "demo",

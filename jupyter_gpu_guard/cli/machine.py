@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ..attribution.survey import Snapshot, Survey
 from ..model import Action, Cost, GoneError, Holder, Outcome, RefusedError, State
+from ..servers import Server, running_servers
 from .overview import Overview, merge
-from .servers import Server, running_servers
 from .terminal import say
 
 # Without persistence mode, a driver's first answer takes longer than one reading waits.
@@ -18,8 +18,9 @@ _FIRST_READINGS = 3
 
 
 class Machine:
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: Survey, cleanup: ExitStack) -> None:
         self.survey = survey
+        self._cleanup = cleanup
         self._warned: set[Server] = set()
         self._servers: dict[str, Server | None] = {}
 
@@ -31,6 +32,14 @@ class Machine:
         overview = merge({key: state for key, state in states.items() if state}, local.result())
         self._servers = dict(overview.servers)
         return overview
+
+    def guard_of(self, holder: Holder) -> Server | None:
+        """Where no guard runs, an outside kernel gets one for the rest of the command."""
+        if self._servers[holder.id] is None and "outside" in holder.reach:
+            from .headless import passing_guard
+
+            self._servers[holder.id] = self._cleanup.enter_context(passing_guard())
+        return self._servers[holder.id]
 
     def act(self, holder: Holder, action: Action, **body: Any) -> Outcome:
         """Act on a holder from the latest look."""
@@ -68,5 +77,5 @@ class Machine:
 
 @contextmanager
 def open_machine() -> Iterator[Machine]:
-    with Survey() as survey:
-        yield Machine(survey)
+    with Survey() as survey, ExitStack() as cleanup:
+        yield Machine(survey, cleanup)

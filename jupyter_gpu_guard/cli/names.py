@@ -9,9 +9,9 @@ import click
 from click.shell_completion import CompletionItem
 
 from ..model import GoneError, Holder, RefusedError
+from ..servers import Server, running_servers
 from ..units import format_bytes
 from .overview import Overview
-from .servers import Server, running_servers
 from .terminal import plain
 
 

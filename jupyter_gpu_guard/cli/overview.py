@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from ..attribution.survey import Snapshot, biggest_first
 from ..model import Gpu, Holder, State
-from .servers import Server
+from ..servers import Server
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,15 @@ def merge(by_server: Mapping[Server, State], local: Snapshot) -> Overview:
     """Each kernel and terminal as its own server knows it, and everything else once."""
     views: list[tuple[Server | None, State]] = [*by_server.items(), (None, local.state)]
     views = [view for view in views if view[1].gpus] or views[:1]
-    found = [
+    kernels = [
         (server, holder)
         for server, state in views
         for holder in state.holders
-        if holder.kind in ("kernel", "terminal")
+        if holder.kind == "kernel" or (holder.kernel and not holder.kernel.guarded_elsewhere)
     ]
+    in_kernels = {pid for _, holder in kernels for pid in holder.pids}
+    terminals = ((s, h) for s, state in views for h in state.holders if h.kind == "terminal")
+    found = kernels + [(s, _without(h, in_kernels)) for s, h in terminals if {*h.pids} - in_kernels]
     claimed = {pid for _, holder in found for pid in holder.pids}
     gpus: dict[str, Gpu] = {}
     for server, state in views:
@@ -48,6 +51,17 @@ def merge(by_server: Mapping[Server, State], local: Snapshot) -> Overview:
         oldest, gpus=balanced, holders=holders, waiting=line.waiting, reserved=line.reserved
     )
     return Overview(merged, local, {holder.id: server for server, holder in found})
+
+
+def _without(terminal: Holder, pids: Set[int]) -> Holder:
+    """A kernel that was started in a terminal may have a guard of its own."""
+    if pids.isdisjoint(terminal.pids):
+        return terminal
+    jobs = tuple(job for job in terminal.jobs if job.pid not in pids)
+    sizes = {one.gpu: sum(job.bytes_on(one.gpu) for job in jobs) for one in terminal.usage}
+    usage = tuple(replace(one, bytes=sizes[one.gpu]) for one in terminal.usage if sizes[one.gpu])
+    rest = tuple(job.pid for job in jobs)
+    return replace(terminal, jobs=jobs, pids=rest, usage=usage, bytes=sum(sizes.values()))
 
 
 def _balance(gpu: Gpu, holders: Sequence[Holder]) -> Gpu:

@@ -16,6 +16,7 @@ import click
 from ..attribution.programs import identify
 from ..model import Action
 from .machine import open_machine
+from .options import share_or_size
 from .search import NoRoomError, Search
 from .size import Size
 from .terminal import say
@@ -24,15 +25,10 @@ from .terminal import say
 NO_ROOM, CANNOT_EXECUTE, NOT_FOUND = 125, 126, 127
 
 
-def _size(text: str) -> Size:
-    try:
-        return Size.parse(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-
-
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--need", required=True, type=_size, metavar="SIZE", help="Such as 8GiB or 50%.")
+@click.option(
+    "--need", required=True, type=share_or_size, metavar="SIZE", help="Such as 8GiB or 50%."
+)
 @click.option("--release", is_flag=True, help="Release idle kernels if there is no room.")
 @click.option("--park", is_flag=True, help="Park idle kernels if that makes room.")
 @click.option("--wait", is_flag=True, help="Wait until there is room.")

@@ -7,7 +7,7 @@ import os
 import time
 from concurrent import futures
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from functools import partial
 
 import click
@@ -34,7 +34,7 @@ _SERVED_SECONDS = 180
 _LONGEST_SILENCE_SECONDS = 60
 _RETRY_ACTION_SECONDS = 60
 _HOLDERS_NAMED = 5
-_NO_READING = Snapshot(State("unavailable"), datetime.now(UTC))
+_NO_READING = Snapshot(State("unavailable"), datetime.now(timezone.utc))
 
 
 class NoRoomError(Exception):
@@ -153,7 +153,7 @@ class Search:
             exclusive = ", and takes one process at a time" if gpu.exclusive else ""
             say(f"GPU {gpu.index} has {_free(gpu)}{exclusive}.", stderr=True)
             for holder in state.rivals_on(gpu, None)[:_HOLDERS_NAMED]:
-                say(f"  {describe_holder(holder, gpu, datetime.now(UTC))}.", stderr=True)
+                say(f"  {describe_holder(holder, gpu, datetime.now(timezone.utc))}.", stderr=True)
                 is_candidate = "park" in self._actions and holder.kernel and holder.state == "idle"
                 if is_candidate and (refused := refusal(holder, "park")):
                     say(f"    {refused[1]}", stderr=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import click
 from rich.live import Live
@@ -36,12 +36,12 @@ def status(as_json: bool, watch: bool) -> None:
         if watch and out.is_terminal and not as_json:
             with Live(console=out, auto_refresh=False) as live:
                 for state in _states(machine, watch):
-                    live.update(render_state(state, datetime.now(UTC)), refresh=True)
+                    live.update(render_state(state, datetime.now(timezone.utc)), refresh=True)
         for state in _states(machine, watch):
             if as_json:
                 click.echo(to_json(state))
             else:
-                out.print(render_state(state, datetime.now(UTC)))
+                out.print(render_state(state, datetime.now(timezone.utc)))
 
 
 def _states(machine: Machine, forever: bool) -> Iterator[State]:

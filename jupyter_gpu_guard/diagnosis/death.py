@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import signal
 from dataclasses import replace
-from datetime import datetime
 
+from ..codec import parse_time
 from ..model import Finding
 from ..units import format_bytes
 from .facts import Facts
@@ -22,7 +22,7 @@ _NEARLY_NO_RAM = 0.05
 
 def since(tail: str, boundary: str | None) -> str:
     """What was printed since a cell last began or ended. Older lines were survived."""
-    moment = datetime.fromisoformat(boundary).timestamp() if boundary else 0
+    moment = parse_time(boundary).timestamp() if boundary else 0
     _, *parts = _STAMP.split(f"\0{0:.3f}\0{tail}")
     return "".join(
         text

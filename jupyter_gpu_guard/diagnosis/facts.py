@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import psutil
 
@@ -71,7 +71,7 @@ def gather_facts(
         environment = environment_of(pid)
     return Facts(
         state=state,
-        observed_at=state.stale_since or datetime.now(UTC),
+        observed_at=state.stale_since or datetime.now(timezone.utc),
         pid=pid,
         holder_id=next((holder.id for holder in state.holders if pid in holder.pids), None),
         environment=environment,

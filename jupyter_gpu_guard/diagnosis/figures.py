@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..units import parse_bytes
 
-_NUMBER = r"(?<![\d.,])\d[\d,]{0,26}+(?:\.\d{1,9})?"
+_NUMBER = r"(?<![\d.,])\d[\d,]{0,26}(?![\d,])(?:\.\d{1,9})?"
 _SIZE = rf"(?P<number>{_NUMBER}) ?(?P<unit>[kmgt]i?b?\b|bytes|b\b)?"
 
 _REQUESTED = (

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
+
+import tomli
 
 from .failure import Output
 from .log import Log
@@ -47,7 +48,7 @@ def _read_tables() -> dict[str, Any]:
     paths = sorted((files(__package__) / "signature_tables").iterdir(), key=lambda path: path.name)
     tables = (path.read_text("utf-8") for path in paths if path.name.endswith(".toml"))
     merged: dict[str, Any] = {"signature": []}
-    for table in map(tomllib.loads, tables):
+    for table in map(tomli.loads, tables):
         vague = table.pop("vague", False)
         merged["signature"] += [one | {"vague": vague} for one in table.pop("signature", [])]
         merged |= table

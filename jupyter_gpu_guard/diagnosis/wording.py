@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import tomllib
 from importlib.resources import files
+
+import tomli
 
 from ..model import Candidate, Finding, Remedy
 
-_WORDING = tomllib.loads((files(__package__) / "wording.toml").read_text("utf-8"))
+_WORDING = tomli.loads((files(__package__) / "wording.toml").read_text("utf-8"))
 _DOCTOR = Remedy("command", "Check the installation", command="jupyter gpu-guard doctor")
 
 

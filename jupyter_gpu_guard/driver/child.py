@@ -15,13 +15,19 @@ if sys.platform == "win32":
 else:
     _APART = 0
 
+# As `python -P -m`, which Python 3.10 lacks.
+_RUN_MODULE = """import sys
+sys.path[:] = filter(None, sys.path)
+import runpy
+runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)"""
+
 
 def start(
     module: str, *arguments: str, environment: Mapping[str, str] | None = None
 ) -> subprocess.Popen[bytes]:
     """Start it where no Ctrl-C reaches it, and where no file of the user's shadows a module."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", f"{__package__}.{module}", *arguments],
+        [sys.executable, "-c", _RUN_MODULE, f"{__package__}.{module}", *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

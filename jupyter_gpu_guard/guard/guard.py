@@ -6,8 +6,10 @@ import asyncio
 import logging
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from .._version import __version__
@@ -23,6 +25,7 @@ from ..advice.failures import Failures
 from ..advice.peak_memory import PeakMemory
 from ..advice.start_warnings import StartWarnings
 from ..attribution.survey import Snapshot, Survey
+from ..codec import StateEncoder
 from ..concurrency import Signal, Tasks
 from ..idle.keeper import IdleKeeper
 from ..kernels.kernel import Kernel
@@ -50,7 +53,10 @@ from ..turns.service import Turns
 from ..visible_devices import allowed_gpus, visible_gpus
 from ..waiting.service import Waits
 from ..waiting.tickets import Tickets
+from .cell_lines import CellLines
 from .closer_look import doctor_report, holder_details
+from .other_guards import OtherGuards
+from .outside import OutsideKernels
 
 
 class OtherUsers(Protocol):
@@ -80,8 +86,11 @@ class Guard:
         offers = KernelOffers(registry, preferences)
         under_way, tickets = UnderWay(self.changed), Tickets(registry, offers, self.changed)
 
+        self.tickets, self.encoder = tickets, StateEncoder()
+        other_guards = self.other_guards = OtherGuards(self.changed)
         views: list[View] = [other_users.view] if other_users else []
         views += [partial(with_park_offers, preferences, proofs), under_way.view, tickets.view]
+        views.append(other_guards.view)
         survey = Survey(anonymize=settings.anonymize_users)
         monitor = self.monitor = Monitor(survey, registry, views, self.changed, tasks)
         self._background = BackgroundReadings(registry, monitor, settings, tasks)
@@ -104,7 +113,7 @@ class Guard:
             settings.action_timeout,
             tasks,
         )
-        waits = self._waits = Waits(tickets, registry, monitor, dispatcher, tasks, self._announce)
+        waits = self.waits = Waits(tickets, registry, monitor, dispatcher, tasks, self._announce)
         self._notes = Notes(registry, self._announce)
         needs = self._needs = TurnNeeds(tickets, waits, self._notes, settings)
         self._turns = Turns(registry, monitor, dispatcher, tickets, waits, offers, needs, tasks)
@@ -125,12 +134,18 @@ class Guard:
         )
         self._failures = Failures(registry, monitor, settings, tasks, self._explanations)
         self._peaks = PeakMemory(registry, monitor)
+        self._lines = CellLines(waits, self._notes, self._explanations, tasks)
+        self.outside = OutsideKernels(
+            registry, monitor, dispatcher, self._by_driver, other_guards, tasks
+        )
 
     def start(self) -> None:
         self._background.start()
 
     def close(self) -> None:
         self.registry.close()
+        for kernel in self.monitor.overheard.values():
+            kernel.close()
         self._turns.close()
         self.tasks.cancel()
         self.monitor.close()
@@ -160,22 +175,20 @@ class Guard:
         if kernel := self.registry.kernels.get(kernel_id):
             choices = kernel.choices
         else:
-            choices = (
-                self._preferences.of_notebook(origin.notebook) if origin.notebook else Choices()
-            )
+            choices = self.choices_for(origin.notebook) if origin.notebook else Choices()
         return self._placement.for_launch(origin.mark, choices, origin.inherited)
 
     async def wait(
         self, kernel_id: str, needed_bytes: int, gpu: str | None = None, hold: bool = True
     ) -> dict[str, Any]:
-        await self._waits.join(await self.registry.find(kernel_id), needed_bytes, gpu, hold)
+        await self.waits.join(await self.registry.find(kernel_id), needed_bytes, gpu, hold)
         return await self.kernel(kernel_id)
 
     async def stop_waiting(self, kernel_id: str) -> dict[str, Any]:
         kernel = await self.registry.find(kernel_id)
         if kernel.launch:
             self._needs.give_up(kernel.launch)
-        await self._waits.leave(kernel)
+        await self.waits.leave(kernel)
         return await self.kernel(kernel_id)
 
     async def run_parked(self, kernel_id: str) -> dict[str, Any]:
@@ -205,12 +218,18 @@ class Guard:
         return await self._idle.answer_for_owner(await self.state(), gpus, asker)
 
     async def holder(self, holder_id: str) -> HolderDetails:
+        try:
+            await self.outside.adopt(holder_id)
+            note = None
+        except RefusedError as refusal:
+            note = refusal.message
         snapshot = await self.monitor.recent()
         if (holder := snapshot.state.holder(holder_id)) is None:
             raise GoneError("No such holder has GPU memory now.")
         local = holder.kernel and not holder.kernel.remote
         launch = self.registry.launch_of(holder_id) if local else None
-        return await holder_details(self.monitor, holder, launch)
+        details = await holder_details(self.monitor, holder, launch)
+        return replace(details, variables_note=note) if note else details
 
     async def kernel(self, kernel_id: str) -> dict[str, Any]:
         kernel = await self.registry.find(kernel_id)
@@ -221,7 +240,7 @@ class Guard:
         diagnosis = self._explanations.latest.get(kernel)
         visible = visible_gpus(gpus, launch.cuda_environment()) if launch else None
         allowed = allowed_gpus(gpus, launch.inherited) if launch else ()
-        wait, obstacle = self._waits.describe(kernel)
+        wait, obstacle = self.waits.describe(kernel)
         return {
             "warning": standing and standing.finding,
             "diagnosis": diagnosis and self._explanations.current(kernel, diagnosis, state),
@@ -272,6 +291,9 @@ class Guard:
         self._announce(kernel.id)
         return await self.kernel(kernel_id)
 
+    def choices_for(self, notebook: Path) -> Choices:
+        return self._preferences.of_notebook(notebook)
+
     async def explain_output(self, kernel_id: str, text: str, cell: Cell) -> Finding | None:
         return await self._failures.explain(await self.registry.find(kernel_id), text, cell)
 
@@ -313,6 +335,8 @@ class Guard:
 
     def _announce(self, kernel_id: str) -> None:
         self.emit("kernel", {"kernel_id": kernel_id})
+        if kernel := self.registry.kernels.get(kernel_id):
+            self._lines.catch_up(kernel)
 
 
 def _actions(

@@ -8,7 +8,7 @@ two sides be upgraded separately.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
@@ -28,8 +28,10 @@ Uuids = Annotated[tuple[Uuid, ...], Field(min_length=1, max_length=MAX_GPUS)]
 Pid = Annotated[int, Field(ge=0, lt=2**32)]
 Moment = Annotated[
     AwareDatetime,
-    Field(ge=datetime(1970, 1, 1, tzinfo=UTC), le=datetime(9000, 1, 1, tzinfo=UTC)),
-    AfterValidator(lambda moment: moment.astimezone(UTC)),
+    Field(
+        ge=datetime(1970, 1, 1, tzinfo=timezone.utc), le=datetime(9000, 1, 1, tzinfo=timezone.utc)
+    ),
+    AfterValidator(lambda moment: moment.astimezone(timezone.utc)),
 ]
 Relief = Literal["release", "park"]
 Choice = Relief | Literal["keep"]

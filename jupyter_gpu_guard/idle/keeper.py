@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Collection
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from functools import partial
 from typing import Any, Literal
 
@@ -75,7 +75,7 @@ class IdleKeeper:
     def on_reading(self, snapshot: Snapshot) -> None:
         if not self._rules.timeout_seconds or snapshot.state.status != "ok":
             return
-        now = datetime.now(UTC)
+        now = datetime.now(timezone.utc)
         self._stretches = follow_stretches(self._stretches, snapshot.state, self._rules, now)
         for holder in snapshot.state.holders:
             stretch = self._stretches.get(holder.id)
@@ -89,7 +89,9 @@ class IdleKeeper:
         if not self._settings.idle_answers_requests or self._settings.idle_dry_run:
             return None
         holders = [
-            h for h in overdue(state, self._rules, datetime.now(UTC)) if any(map(h.is_on, gpus))
+            h
+            for h in overdue(state, self._rules, datetime.now(timezone.utc))
+            if any(map(h.is_on, gpus))
         ]
         steps: list[tuple[Holder, Action]]
         steps = [(h, "park" if self._action_for(h) == "park" else "release") for h in holders]

@@ -6,7 +6,6 @@ import asyncio
 import time
 from contextlib import suppress
 
-from ..agent.protocol import VERSION
 from ..concurrency import is_set_within
 from ..model import RefusedError
 from .cells import CellTracker
@@ -43,13 +42,16 @@ class AgentClient:
     async def install(self) -> None:
         assert self.link
         try:
-            if await self.link.install() != VERSION:
-                raise RefusedError("no_agent", "It has the agent of another version of GPU Guard.")
+            await self.link.install_this_version()
         except RefusedError as refusal:
             self.refusal = refusal.message
+            self._install_over.set()
         else:
-            self.is_ready = self.status_is_old = True
-            self.turns += 1
+            self.note_arrival()
+
+    def note_arrival(self) -> None:
+        self.is_ready = self.status_is_old = True
+        self.turns += 1
         self._install_over.set()
 
     async def arrival(self, seconds: float) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Literal
 
 from .link import Message
@@ -12,6 +12,7 @@ from .link import Message
 CellEvent = Literal["cell_started", "cell_entered", "cell_failed", "cell_ended"]
 
 _TEXT_LIMIT = 65_536
+_UNHEARD = ""
 # Longer than any gap between a kernel's "busy" and the start of the cell's code.
 _LOST_IDLE_SECONDS = 5
 
@@ -28,6 +29,9 @@ class CellTracker:
         self.last_failed_count: int | None = None
         #: When a cell last began or ended, as the kernel wrote it. A crash can lose a beginning.
         self.last_boundary: str | None = None
+        #: The headers of the latest cell's request, and of the latest that failed.
+        self.request: Message = {}
+        self.failed_request: Message = {}
         #: When a cell last ended, or a widget was last used.
         self.last_used: datetime | None = None
         #: A cell, or a press of a widget, waits at the gate.
@@ -50,7 +54,7 @@ class CellTracker:
     def on_message(self, message: Message) -> None:
         kind, content, parent = message["msg_type"], message["content"], message["parent_header"]
         if parent.get("msg_type") == "comm_msg":
-            self.last_used = datetime.now(UTC)
+            self.last_used = datetime.now(timezone.utc)
         elif parent.get("msg_type") != "execute_request":
             return
         elif kind == "execute_input":
@@ -67,15 +71,21 @@ class CellTracker:
                 f"{content.get('ename')}: {content.get('evalue')}",
             )
             self.last_error = "\n".join(lines)[-_TEXT_LIMIT:]
-            self.last_failed_count = self.last_count
+            self.last_failed_count, self.failed_request = self.last_count, parent
             self._notify("cell_failed")
         elif content.get("execution_state") == "busy":
             self._executions[parent["msg_id"]] = time.monotonic()
-            self.has_entered = False
+            self.has_entered, self.request = False, parent
             self._notify("cell_started")
         else:
             self.last_boundary = message["date"]
             self._end(parent["msg_id"])
+
+    def join_late(self, *, held: bool) -> None:
+        """A cell began before anybody listened."""
+        if not self._executions:
+            self._executions[_UNHEARD] = time.monotonic()
+        self.held = held
 
     def was_idle_at(self, moment: float) -> None:
         """Under a flood of output, the message that ends a cell can be dropped."""
@@ -85,5 +95,6 @@ class CellTracker:
 
     def _end(self, key: str) -> None:
         self._executions.pop(key, None)
-        self.last_used = datetime.now(UTC)
+        self._executions.pop(_UNHEARD, None)
+        self.last_used = datetime.now(timezone.utc)
         self._notify("cell_ended")

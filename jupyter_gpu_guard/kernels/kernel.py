@@ -35,6 +35,8 @@ class Kernel:
     def label(self) -> str:
         if self.listing.console_name is not None:
             return self.listing.console_name or "Console"
+        if outside := self.listing.outside:
+            return f"{self.names[0]} ({outside})" if self.names else outside
         return ", ".join(self.names) or f"Kernel {self.id[:8]}"
 
 

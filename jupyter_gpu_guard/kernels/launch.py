@@ -66,14 +66,39 @@ class Launch:
         is_ours = agent.jobs > 0 or self.park.is_away
         return Cells(cells.running or self.blocked > 0, cells.last_used, agent.turns, is_ours)
 
-    def connect(self, connection: KernelConnectionInfo) -> None:
-        self.agent.link = AgentLink(connection)
-        self.agent.link.watch(self._on_message)
+    def connect(self, connection: KernelConnectionInfo) -> AgentLink:
+        link = self.agent.link = AgentLink(connection)
+        link.watch(self._on_message)
+        return link
 
     async def install_agent(self) -> None:
         await self.agent.install()
         if self.agent.is_ready:
             self._tell("agent_ready")
+
+    async def take_over(self, by_driver: ParkState | None) -> None:
+        """Catch up with an agent that is in already, and may have had another guard."""
+        agent = self.agent
+        agent.note_arrival()
+        if by_driver:  # It may be stuck in CUDA, so it is asked nothing.
+            self.move(ParkState("parking", "driver"))
+            self.move(by_driver)
+        else:
+            await agent.ask("stop_taking_turns", within=None)
+            gate = await agent.ask("gate", within=None)
+            await agent.refresh_status()
+            devices = agent.status.get("devices", ())
+            needs = {d["uuid"]: d["resume_bytes"] for d in devices if d["resume_bytes"]}
+            if gate["holding"]:  # The need that it waited with is lost.
+                await agent.ask("turn_back", within=None)
+            elif agent.status.get("running"):
+                self.cells.join_late(held=gate["waiting"])
+            if gate["closed"] and needs:
+                self.move(ParkState("parking", "tensors"))
+                self.move(ParkState("parked", "tensors", needs))
+            elif gate["closed"]:
+                await agent.ask("open_gate", within=None)
+        self._tell("agent_ready")
 
     def move(self, park: ParkState) -> None:
         self.park = self.park.then(park)

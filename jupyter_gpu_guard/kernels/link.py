@@ -8,8 +8,10 @@ import hmac
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from pathlib import Path
+from typing import Any
 
+import psutil
 import zmq
 import zmq.asyncio
 from jupyter_client.asynchronous.client import AsyncKernelClient
@@ -41,7 +43,7 @@ class AgentLink:
         self._shell: zmq.asyncio.Socket | None = None
         self._iopub: zmq.asyncio.Socket | None = None
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> AgentLink:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -79,11 +81,18 @@ class AgentLink:
                 break
             await asyncio.sleep(0.1)
         version = _installed_version(reply)
+        self.ignore_output()
+        return version
+
+    async def install_this_version(self) -> None:
+        if await self.install() != VERSION:
+            raise RefusedError("no_agent", "It has the agent of another version of GPU Guard.")
+
+    def ignore_output(self) -> None:
+        """For ipykernel, whose topics let the socket drop all that is printed."""
         if self._iopub and not self._iopub.closed:
-            # Now known to be ipykernel, whose topics let the socket drop all printed output.
             self._iopub.subscribe(_IPYKERNEL_TOPICS)
             self._iopub.unsubscribe(b"")
-        return version
 
     async def answers(self, *, within: float) -> bool:
         """Whether the kernel is free to answer what every client asks when it connects."""
@@ -100,10 +109,9 @@ class AgentLink:
             self._control = self._open(self._client.connect_control())
             self._readers.append(asyncio.ensure_future(self._collect_replies(self._control)))
         try:
-            async with asyncio.timeout(within):
-                content = {"op": operation, **arguments}
-                reply = await self._request(self._control, REQUEST, content)
-        except TimeoutError:
+            request = self._request(self._control, REQUEST, {"op": operation, **arguments})
+            reply = await asyncio.wait_for(request, within)
+        except asyncio.TimeoutError:
             raise RefusedError("no_answer", "The kernel did not answer in time.") from None
         if reply["status"] != "ok":
             raise RefusedError(reply.get("reason", "agent_error"), reply["message"])
@@ -185,6 +193,24 @@ class AgentLink:
             "parent_header": parent,
             "content": decoded,
         }
+
+
+def connection_of(connection_file: str, pid: int) -> KernelConnectionInfo:
+    """A kernel that was given no ports, or no file, writes them once it listens."""
+    try:
+        connection: KernelConnectionInfo = json.loads(
+            Path(psutil.Process(pid).cwd(), connection_file).read_bytes()
+        )
+        if all(connection[name] for name in ("shell_port", "iopub_port", "control_port")):
+            return connection
+        trouble = "it has not finished starting"
+    except (OSError, ValueError, KeyError, TypeError, psutil.Error) as error:
+        trouble = str(error)
+    raise RefusedError("unreachable", f"Cannot connect to the kernel: {trouble}")
+
+
+def link_to(connection_file: str, pid: int) -> AgentLink:
+    return AgentLink(connection_of(connection_file, pid))
 
 
 def _installed_version(reply: Message) -> int:

@@ -29,10 +29,13 @@ class KernelRegistry:
     def __init__(self, source: KernelSource, preferences: Preferences, tasks: Tasks) -> None:
         self.source = source
         self.kernels: dict[str, Kernel] = {}
+        #: The outside kernels that this guard has taken on, beside those of its source.
+        self.outside: dict[str, Listing] = {}
         self.events: Signal[[Kernel, Launch, Event]] = Signal(tasks.log)
         self._preferences = preferences
         self._tasks = tasks
         self._ended: deque[Root] = deque(maxlen=_REMEMBERED_LAUNCHES)
+        self._storing: asyncio.Task[None] | None = None
         self._syncing = asyncio.Lock()
 
     def launches(self) -> Iterator[tuple[Kernel, Launch]]:
@@ -61,6 +64,8 @@ class KernelRegistry:
         await self._preferences.refresh()
         async with self._syncing:
             current = {listing.id: listing for listing in await self.source.listings()}
+            self._follow_outside()
+            current |= self.outside
             for key in self.kernels.keys() - current.keys():
                 self.end(self.kernels.pop(key))
             for key, listing in current.items():
@@ -69,13 +74,21 @@ class KernelRegistry:
                 )
                 moved, kernel.listing = listing.paths != kernel.listing.paths, listing
                 if moved and listing.paths and listing.console_name is None:
-                    self._adopt(kernel, self.source.notebook_at(listing.paths[0]))
+                    at = Path if listing.outside else self.source.notebook_at
+                    if (notebook := at(listing.paths[0])).is_absolute():
+                        self._adopt(kernel, notebook)
             names = shortest_names({path for one in current.values() for path in one.paths})
             for kernel in self.kernels.values():
                 kernel.names = tuple(names[path] for path in kernel.listing.paths)
                 if kernel.launch and kernel.launch.root.label != kernel.label:
                     kernel.launch.root = replace(kernel.launch.root, label=kernel.label)
                 self._follow_process(kernel)
+
+    async def take_on(self, listing: Listing) -> Launch:
+        """An outside kernel that has the agent."""
+        self.outside[listing.id] = listing
+        await self.sync()
+        return self.launch_of(listing.id)
 
     async def copy_choices(self, kernel: Kernel, api_path: str) -> None:
         """Give a copy of its notebook the same choices, and its kernel too if it has started."""
@@ -99,7 +112,12 @@ class KernelRegistry:
 
         kernel.choices = replace(kernel.choices, **changes)
         if kernel.notebook:
-            self._tasks.start(store(kernel.notebook))
+            self._storing = self._tasks.start(store(kernel.notebook))
+
+    async def stored(self) -> None:
+        """Wait until what was to be remembered is on disk. Writes are made in order."""
+        if self._storing:
+            await self._storing
 
     def end(self, kernel: Kernel) -> None:
         if launch := kernel.launch:
@@ -111,6 +129,16 @@ class KernelRegistry:
     def close(self) -> None:
         for kernel in self.kernels.values():
             self.end(kernel)
+
+    def _follow_outside(self) -> None:
+        """Nobody reports their deaths or their notebooks."""
+        for key, listing in list(self.outside.items()):
+            if kernel := self.kernels.get(key):
+                launch = kernel.launch
+                if launch is None or start_of(launch.root.pid) != launch.root.started:
+                    del self.outside[key]
+                elif notebook := launch.agent.status.get("notebook"):
+                    self.outside[key] = replace(listing, paths=(Path(notebook).as_posix(),))
 
     def _adopt(self, kernel: Kernel, notebook: Path) -> None:
         """Take up a notebook's stored choices, or carry the kernel's own over to it."""
@@ -144,4 +172,6 @@ class KernelRegistry:
         kernel.launch = Launch(
             root, origin.inherited, origin.environment, lambda *event: self.events(kernel, *event)
         )
+        if kernel.listing.outside:
+            kernel.launch.connect(kernel.listing.connection).ignore_output()
         self.events(kernel, kernel.launch, "launched")

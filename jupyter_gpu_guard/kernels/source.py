@@ -40,6 +40,8 @@ class Listing:
     console_name: str | None = None
     connections: int = 0
     busy: bool = False
+    #: Such as "VS Code kernel", if another program started it. Its path is then a file's.
+    outside: str | None = None
 
 
 class KernelSource(Protocol):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..attribution.survey import Snapshot, biggest_first
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Launch
-from ..model import FrameworkMemory, GpuMemory, Holder, Job, KernelTraits, State, Usage
+from ..model import FrameworkMemory, GpuMemory, Holder, Job, KernelTraits, Reach, State, Usage
 from ..visible_devices import GROW_ON_DEMAND
 
 _FRAMEWORK_NAMES = {"tensorflow": "TensorFlow", "jax": "JAX", "rapids": "RAPIDS"}
@@ -33,9 +33,8 @@ def with_kernels(snapshot: Snapshot, kernels: Iterable[Kernel]) -> State:
 def _describe(holder: Holder, kernel: Kernel, snapshot: Snapshot) -> Holder:
     launch, listing = kernel.launch, kernel.listing
     is_console = listing.console_name is not None
-    traits = KernelTraits(
-        listing.paths, is_console, listing.connections, pinned=kernel.choices.pinned
-    )
+    connections = 1 if listing.outside else listing.connections  # Its own program's.
+    traits = KernelTraits(listing.paths, is_console, connections, pinned=kernel.choices.pinned)
     if launch is None:
         return replace(holder, note=_REMOTE, kernel=replace(traits, remote=True))
 
@@ -53,10 +52,12 @@ def _describe(holder: Holder, kernel: Kernel, snapshot: Snapshot) -> Holder:
         # A short cell can have come and gone since the reading.
         holder = replace(holder, idle_since=max(holder.idle_since, cells.last_used))
     children = _children(snapshot, launch)
+    reach: tuple[Reach, ...] = ("agent",) if launch.agent.is_ready else ()
     return replace(
         holder,
+        kind="process" if listing.outside else "kernel",
         label=kernel.label,
-        reach=("agent",) if launch.agent.is_ready else (),
+        reach=(*reach, "signal", "outside") if listing.outside else reach,
         jobs=children,
         peak_bytes=max(launch.peak_bytes, holder.peak_bytes or 0) or None,
         memory=_memory(launch, snapshot.state, children),

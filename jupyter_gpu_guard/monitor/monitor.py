@@ -17,6 +17,7 @@ from ..concurrency import Signal, Tasks, in_thread
 from ..driver import problems
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Event, Launch
+from ..kernels.outside import OutsideKernel
 from ..kernels.registry import KernelRegistry
 from ..model import Finding, Gpu, State
 from .agents import Agents
@@ -43,6 +44,8 @@ class Monitor:
         """``changed`` is for when a view has changed between two readings."""
         self.history = History()
         self.readings: Signal[[Snapshot]] = Signal(tasks.log)
+        #: The outside kernels that are only listened to, by holder id.
+        self.overheard: dict[str, OutsideKernel] = {}
         self._survey = survey
         self._registry = registry
         self._views = views
@@ -125,7 +128,8 @@ class Monitor:
             await self._registry.sync()
             await self._agents.catch_up()
             began_at, gpus = time.monotonic(), self._surveyed.state.gpus if self._surveyed else ()
-            kernels = {one.id: _facts(k, one, gpus) for k, one in self._registry.launches()}
+            kernels = {key: KernelFacts(one.activity()) for key, one in self.overheard.items()}
+            kernels |= {one.id: _facts(k, one, gpus) for k, one in self._registry.launches()}
             roots = self._registry.roots()
             snapshot = await in_thread(
                 partial(

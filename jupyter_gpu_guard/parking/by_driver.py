@@ -100,6 +100,23 @@ class ByDriver:
         if record := self._records.pop(launch.id, None):
             await in_thread(record.delete)
 
+    async def inherit(self, holder_id: str) -> ParkState | None:
+        """How another guard left an outside kernel, if it was parked by this method."""
+
+        def take() -> ParkRecord | None:
+            for old in (one for one in all_records() if one.holder_id == holder_id):
+                new = ParkRecord.of(
+                    holder_id, old.label, old.pid, old.needed_bytes, old.connection_file
+                )
+                new.save()
+                return new
+            return None
+
+        if (record := await in_thread(take)) is None:
+            return None
+        self._records[holder_id] = record
+        return ParkState("parked", "driver", record.needed_bytes)
+
     def caveat(self, order: Order) -> str:
         return "" if self._is_proven(order) else ", which is untested here"
 

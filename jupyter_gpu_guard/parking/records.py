@@ -13,7 +13,7 @@ import psutil
 
 from .. import storage
 from ..codec import decode
-from ..identity import identity_of, is_alive
+from ..identity import identity_of, is_alive, start_of
 from ..model import RefusedError
 
 
@@ -61,6 +61,9 @@ class ParkRecord:
 
     def has_server(self) -> bool:
         with suppress(psutil.Error):
+            # An outside kernel does not descend from its guard.
+            if psutil.Process(self.server_pid).create_time() == self.server_started:
+                return start_of(self.server_pid) is not None
             return any(one.pid == self.server_pid for one in psutil.Process(self.pid).parents())
         return False
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import time
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
-from ..actions.outside import link_to
 from ..attribution.survey import Survey
+from ..kernels.link import link_to
 from ..model import Outcome, RefusedError
 from ..room.line import Line
 from ..room.planner import Need, plan
@@ -32,7 +32,7 @@ def recover(survey: Survey, record: ParkRecord) -> Outcome:
     try:
         for one in plan(snapshot.state, line.needs(snapshot, [need])):
             if one.need.id == need.id:
-                why = as_finding(one, snapshot.state, datetime.now(UTC)).summary
+                why = as_finding(one, snapshot.state, datetime.now(timezone.utc)).summary
                 raise RefusedError("no_room", f"{name}: {why}")
         reached = restore(record, survey.state)
     finally:

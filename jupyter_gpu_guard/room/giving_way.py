@@ -142,6 +142,8 @@ def _just_enough(gains: Iterable[tuple[Step, int]], shortfall: int) -> list[Step
 def _gain(
     holder: Holder, action: Action, method: ParkMethodName | None, gpu: Gpu, asked: bool
 ) -> int:
+    if method and holder.kernel is None:
+        return 0  # Only a look inside would tell.
     # A server of the first release names no methods, and has only the driver's.
     if method and method not in ((holder.kernel and holder.kernel.park_methods) or ["driver"]):
         return 0
@@ -150,7 +152,7 @@ def _gain(
     if action == "end" and holder.kind == "kernel":
         return sum(job.bytes_on(gpu.uuid) for job in holder.jobs)
     # Another program's kernel cannot say what it would give back, and trying costs nothing.
-    if action != "release" or holder.kind == "process":
+    if action != "release" or (holder.kind == "process" and holder.kernel is None):
         return size_at_most(holder, gpu)
     if holder.memory is None:
         return 0

@@ -29,7 +29,7 @@ from .planner import Need, plan
 from .turns import Offer
 
 #: How long room stays reserved unless it is used. A cell may first have its data to load.
-RESERVED_SECONDS = {"command": 60, "cell": 600, "restore": 600, "allocation": 10}
+RESERVED_SECONDS = {"command": 60, "cell": 600, "restore": 600, "allocation": 10, "notebook": 10**8}
 #: A need that its process has not repeated for this long is passed over.
 _SILENT_SECONDS = 15
 #: An older reading grants nothing, and a reservation that has ended is remembered this long.
@@ -134,11 +134,11 @@ class Line:
             with suppress(OSError):
                 os.utime(self._path)
 
-    def pause(self, seconds: float) -> bool:
+    def pause(self, seconds: float, glance: float = _GLANCE_SECONDS) -> bool:
         """Until the line has changed since it was last seen, or for that long. It says which."""
         deadline = time.monotonic() + seconds
         while True:
-            time.sleep(_GLANCE_SECONDS)
+            time.sleep(glance)
             if (changed := self._stamp() != self._seen) or time.monotonic() >= deadline:
                 return changed
 
@@ -199,7 +199,15 @@ class Line:
         for need in own:
             entry = known.get(need.id)
             if entry and entry.need.granted:
-                entry = replace(entry, need=replace(entry.need, kind=need.kind, label=need.label))
+                # A queued notebook has no holder until its turn has come.
+                known_as = (
+                    need
+                    if need.kind == "notebook"
+                    else replace(entry.need, kind=need.kind, label=need.label)
+                )
+                entry = replace(
+                    entry, need=replace(known_as, sizes=entry.need.sizes, granted=True, asks={})
+                )
             elif not entry or entry.need != need or entry.until < now + _SILENT_SECONDS * 2 / 3:
                 entry = _Entry(need, self._owner, now + _SILENT_SECONDS, hub_user=self._hub_user)
             entries[need.id] = entry
@@ -268,7 +276,8 @@ def _unused(entry: _Entry, snapshot: Snapshot) -> dict[str, int]:
     need, unused = entry.need, {}
     for gpu, size in need.sizes.items():
         taken = max(_held(snapshot, need, gpu) - entry.held_before.get(gpu, 0), 0)
-        if taken < size or need.kind == "restore":  # That one keeps its GPU shut until it ends.
+        # A restore keeps its GPU shut until it ends, and a notebook may need its peak again.
+        if taken < size or need.kind in ("restore", "notebook"):
             unused[gpu] = max(size - taken, 0)
     return unused
 

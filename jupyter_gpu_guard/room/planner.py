@@ -22,7 +22,7 @@ _MOST_NAMED = 3
 
 
 #: An estimate only has idle holders make room. It is granted nothing, and has no plan.
-Kind = Literal["cell", "restore", "command", "allocation", "estimate"]
+Kind = Literal["cell", "restore", "command", "notebook", "allocation", "estimate"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Need:
     id: str
     kind: Kind
     label: str
-    #: By GPU UUID. A command takes any one of them, and the other kinds need all together.
+    #: By GPU UUID. Unless any one will do, it needs them all together.
     sizes: dict[str, int]
     #: When it joined the line, on the monotonic clock.
     since: float = 0
@@ -53,6 +53,10 @@ class Need:
     asks: dict[str, str] = field(default_factory=dict)
     #: When it was first published, which for a second attempt is later than ``since``.
     asked_at: float = 0
+
+    @property
+    def any_will_do(self) -> bool:
+        return self.kind in ("command", "notebook")
 
     @property
     def calls_for_room(self) -> bool:
@@ -121,7 +125,7 @@ def plan(state: State, needs: Sequence[Need], means: Means = _NO_MEANS) -> list[
 
 def _plan_one(need: Need, own: Holder | None, cards: dict[str, _Card], means: Means) -> Plan:
     asks = [_Ask(need, own, cards[gpu]) for gpu in need.sizes if gpu in cards]
-    any_will_do = need.kind == "command"
+    any_will_do = need.any_will_do
     if not asks if any_will_do else len(asks) < len(need.sizes):
         return Plan(need, "wait")
     possible = [ask for ask in asks if ask.is_possible]
@@ -159,6 +163,8 @@ class _Card:
         self.holders: list[tuple[int, Holder]] = []
         self.held_by_waiters: dict[str, int] = {}
         self.reserved: list[Need] = []
+        #: What is kept for the rest of each queued notebook's run, by its holder's id.
+        self.kept_for: dict[str | None, int] = {}
         self.line: list[Need] = []
         self.wanted = 0
         #: What later needs may take without delaying those that wait.
@@ -172,6 +178,8 @@ class _Card:
         self.free -= size
         self.slack -= size
         self.reserved.append(need)
+        if need.kind == "notebook" and need.holder_id:
+            self.kept_for[need.holder_id] = size
         # A restore that runs out of room is fatal, and others may take more than they said.
         self.is_shut |= need.kind == "restore" or self.gpu.exclusive
 
@@ -247,12 +255,13 @@ class _Ask:
         self._own_bytes = own.bytes_on(uuid) if own else 0
         self.is_possible = self.size <= card.capacity - self._own_bytes
         # Those before it wait for its holder, which cannot finish while it waits itself.
-        goes_ahead = own is not None and own.id in card.awaited
-        self.shortfall = self.size + (0 if goes_ahead else card.wanted) - card.free
+        goes_ahead = (own is not None and own.id in card.awaited) or need.holder_id in card.kept_for
+        free = card.free + card.kept_for.get(need.holder_id, 0)
+        self.shortfall = self.size + (0 if goes_ahead else card.wanted) - free
         self._at_work = card.at_work_beside(own) if need.needs_quiet else ()
         is_disturbed = self._at_work or (need.needs_quiet and card.reserved)
         is_taken = card.gpu.exclusive and any(holder is not own for _, holder in card.holders)
-        room = card.free if goes_ahead else min(card.free, card.slack)
+        room = free if goes_ahead else min(free, card.slack)
         self.fits = self.size <= max(room, 0) and not (card.is_shut or is_taken or is_disturbed)
 
     def as_plan(self, verdict: Literal["wait", "never"], steps: tuple[Step, ...] = ()) -> Plan:

@@ -132,7 +132,7 @@ class Turn:
             rest = need.sizes[gpu.uuid] - cache - (gpu.free_bytes or 0) - freed
             return rest <= 0 or bool(self._steps(need, gpu, rest))
 
-        return (any if need.kind == "command" else all)(map(on, self._gpus_of(need)))
+        return (any if need.any_will_do else all)(map(on, self._gpus_of(need)))
 
     def _steps(self, need: Need, gpu: Gpu, shortfall: int) -> tuple[Step, ...]:
         rivals = [h for h in self._state.rivals_on(gpu, need.holder_id) if h.kind != "desktop"]

@@ -63,7 +63,8 @@ def _describe_obstacle(plan: Plan) -> str:
         return f"{holder.label} {f'is {holder.state}' if holder.state != 'unknown' else 'has it'}"
     if plan.reserved:
         first = plan.reserved[0]
-        return f"{first.label} {'is resuming' if first.kind == 'restore' else 'has just started'}"
+        doing = {"restore": "is resuming", "notebook": "is running"}.get(first.kind)
+        return f"{first.label} {doing or 'has just started'}"
     return f"GPU {plan.gpu.index} has {format_bytes(plan.gpu.free_bytes)} free"
 
 

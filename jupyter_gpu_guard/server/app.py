@@ -7,14 +7,14 @@ from typing import Any
 
 from jupyter_server.extension.application import ExtensionApp
 from jupyter_server.serverapp import ServerApp
-from jupyter_server.utils import url_path_join
 
-from ..codec import StateEncoder
+from ..api.hub_routes import hub_routes
+from ..api.routes import ROUTES
 from ..guard import Guard
 from ..kernels.link import MESSAGE_TYPES
 from ..settings import GpuGuardSettings
-from . import handlers, hub_handlers, metrics
-from .base import API_ROOT
+from . import metrics
+from .handlers import handlers_for
 from .kernels import ServerKernels
 
 _CONTENTS_EVENTS = "https://events.jupyter.org/jupyter_server/contents_service/v1"
@@ -41,12 +41,14 @@ class GpuGuard(GpuGuardSettings, ExtensionApp):
             self._guard = Guard(self._kernels, self, self.log, self._emit)
         self._kernels.follow_launches(self._guard)
         self._unregister_metrics = metrics.register(self._guard)
-        self.settings.update(gpu_guard=self._guard, gpu_guard_encoder=StateEncoder())
+        self.settings["gpu_guard"] = self._guard
         self._events.add_listener(schema_id=_CONTENTS_EVENTS, listener=self._follow_file)
 
     def initialize_handlers(self) -> None:
-        for path, handler in (*handlers.ROUTES, *hub_handlers.ROUTES):
-            self.handlers.append((url_path_join("/", API_ROOT, path), handler))
+        client = self.settings.get("gpu_guard_hub")
+        self.handlers.extend(
+            handlers_for(self._guard, {**ROUTES, **hub_routes(client and client.inbox)})
+        )
 
     async def _start_jupyter_server_extension(self, serverapp: ServerApp) -> None:
         settings = serverapp.web_app.settings
@@ -64,6 +66,7 @@ class GpuGuard(GpuGuardSettings, ExtensionApp):
         if client := self._server.web_app.settings.get("gpu_guard_hub"):
             await client.stop()
         self._unregister_metrics()
+        await self._guard.outside.leave()
         self._guard.close()
 
     @property

@@ -1,125 +1,35 @@
-"""The routes of ``openapi.yaml``."""
+"""The routes as handlers of a Jupyter server, behind its authentication and authorization."""
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
-from typing import Any, get_args
+from collections.abc import Iterator
+from typing import Any
 
-from ..actions.request import ActionRequest
-from ..advice.explanations import Cell
-from ..model import Action
-from ..monitor.history import INTERVAL_SECONDS
-from .base import GuardHandler, reads, writes
-from .bodies import BadRequestError
+from jupyter_server.auth.decorator import authorized
+from jupyter_server.base.handlers import APIHandler
+from tornado import web
 
-
-class StateHandler(GuardHandler):
-    @reads
-    async def get(self) -> None:
-        state = await self.guard.state(background="background" in self.request.arguments)
-        self.finish(self.settings["gpu_guard_encoder"].encode(state))
+from ..api import bodies  # noqa: F401 (loaded now, so that no bad body is slow to be refused)
+from ..api.routes import API_ROOT, Call, Route, Routes, answer
+from ..guard import Guard
 
 
-class HistoryHandler(GuardHandler):
-    @reads
-    async def get(self) -> None:
-        samples = self.guard.monitor.history.recent(datetime.now(UTC))
-        self.reply({"interval_seconds": INTERVAL_SECONDS, "gpus": samples})
+def handlers_for(guard: Guard, routes: Routes) -> Iterator[tuple[str, type[APIHandler]]]:
+    for path, by_method in routes.items():
+        methods = {name: _method(guard, name, route) for name, route in by_method.items()}
+        members = {"auth_resource": "gpu_guard", **methods}
+        yield f"/{API_ROOT}/{path}", type("GuardHandler", (APIHandler,), members)
 
 
-class HolderHandler(GuardHandler):
-    @reads
-    async def get(self, holder_id: str) -> None:
-        self.reply(await self.guard.holder(holder_id))
+def _method(guard: Guard, name: str, route: Route) -> object:
+    async def method(self: APIHandler, *names: str) -> None:
+        if name == "get":  # It must not keep an idle server alive.
+            self._track_activity = False
+        request, user = self.request, self.current_user.username
+        call = Call(guard, user, name, request.path, request.arguments, request.body)
+        status, body = await answer(route, call, *names)
+        self.set_status(status)
+        self.finish(body)
 
-
-class ActionHandler(GuardHandler):
-    @writes
-    async def post(self, holder_id: str, action: Any) -> None:
-        if action not in get_args(Action):
-            raise BadRequestError(f"The actions are: {', '.join(get_args(Action))}.")
-        body = self.body("ActionRequest")
-        body |= {name: tuple(body.get(name, ())) for name in ("names", "pids")}
-        dry_run = body.pop("dry_run", False)
-        request = ActionRequest(self.current_user.username, **body)
-        if action == "drop" and not (request.names or request.history):
-            raise BadRequestError("Say what to drop, with names or history.")
-        if dry_run and action not in ("drop", "restart", "shutdown", "end"):
-            raise BadRequestError("Only drop, restart, shutdown and end have a dry run.")
-        perform = self.guard.dispatcher.appraise if dry_run else self.guard.dispatcher.act
-        self.reply(await perform(holder_id, action, request))
-
-
-class KernelHandler(GuardHandler):
-    @reads
-    async def get(self, kernel_id: str) -> None:
-        self.reply(await self.guard.kernel(kernel_id))
-
-    @writes
-    async def patch(self, kernel_id: str) -> None:
-        self.reply(await self.guard.change_kernel(kernel_id, self.body("KernelChange")))
-
-
-class WaitHandler(GuardHandler):
-    @writes
-    async def post(self, kernel_id: str) -> None:
-        body = self.body("WaitRequest")
-        self.reply(await self.guard.wait(kernel_id, int(body.pop("needed_bytes")), **body))
-
-    @writes
-    async def delete(self, kernel_id: str) -> None:
-        self.reply(await self.guard.stop_waiting(kernel_id))
-
-
-class RunParkedHandler(GuardHandler):
-    @writes
-    async def post(self, kernel_id: str) -> None:
-        self.body("Nothing")
-        self.reply(await self.guard.run_parked(kernel_id))
-
-
-class OutputHandler(GuardHandler):
-    @writes
-    async def post(self, kernel_id: str) -> None:
-        body = self.body("CellOutput")
-        cell = Cell(body.get("source", ""), body.get("execution_count"))
-        finding = await self.guard.explain_output(kernel_id, body["text"], cell)
-        self.reply({"diagnosis": finding})
-
-
-class DoctorHandler(GuardHandler):
-    @reads
-    async def get(self) -> None:
-        kernel_id = self.request.arguments.get("kernel_id", [b""])[-1].decode(errors="replace")
-        self.reply(await self.guard.doctor(kernel_id))
-
-
-class PreferencesHandler(GuardHandler):
-    @reads
-    async def get(self) -> None:
-        self.reply(await self.guard.preferences())
-
-    @writes
-    async def patch(self) -> None:
-        self.reply(await self.guard.change_preferences(self.body("PreferencesChange")))
-
-
-class JournalHandler(GuardHandler):
-    @reads
-    async def get(self) -> None:
-        self.reply({"entries": list(self.guard.journal.entries)})
-
-
-ROUTES: list[tuple[str, type[GuardHandler]]] = [
-    ("state", StateHandler),
-    ("history", HistoryHandler),
-    ("holders/([^/]+)", HolderHandler),
-    ("holders/([^/]+)/([^/]+)", ActionHandler),
-    ("kernels/([^/]+)", KernelHandler),
-    ("kernels/([^/]+)/wait", WaitHandler),
-    ("kernels/([^/]+)/run-parked", RunParkedHandler),
-    ("kernels/([^/]+)/output", OutputHandler),
-    ("doctor", DoctorHandler),
-    ("preferences", PreferencesHandler),
-    ("journal", JournalHandler),
-]
+    checked: Any = authorized("read" if name == "get" else "write")
+    return web.authenticated(checked(method))

@@ -7,7 +7,7 @@ import inspect
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path, PurePosixPath
 from string import Template
@@ -84,7 +84,7 @@ class ServerKernels:
 
     def note_activity(self, kernel_id: str | None) -> None:
         # The server counts every setting whose name ends like this.
-        now = self._server.web_app.settings["gpu_guard_last_activity"] = datetime.now(UTC)
+        now = self._server.web_app.settings["gpu_guard_last_activity"] = datetime.now(timezone.utc)
         if kernel_id in self._managers:
             self._managers.get_kernel(kernel_id).last_activity = now
 

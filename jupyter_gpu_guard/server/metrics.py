@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 from prometheus_client import REGISTRY
 from prometheus_client.core import GaugeMetricFamily
@@ -38,7 +38,7 @@ class _StateCollector(Collector):
         state, read_at = self._guard.latest, self._guard.latest_at
         if (
             not (state and read_at and state.status == "ok")
-            or datetime.now(UTC) - read_at > MAX_AGE
+            or datetime.now(timezone.utc) - read_at > MAX_AGE
         ):
             return
         for name, description in _GPU_GAUGES.items():

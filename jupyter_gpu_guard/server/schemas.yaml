@@ -151,7 +151,7 @@ Holder:
     memory: { oneOf: [{ $ref: '#/FrameworkMemory' }, { type: 'null' }] }
     kernel: { oneOf: [{ $ref: '#/KernelTraits' }, { type: 'null' }] }
     jobs: { type: array, items: { $ref: '#/Job' }, description: 'A terminal''s GPU processes, or a kernel''s child ones, largest first' }
-    reach: { type: array, items: { enum: [agent, signal, hub] }, description: How it can be acted on }
+    reach: { type: array, items: { enum: [agent, signal, hub, outside] }, description: 'How it can be acted on. An `outside` kernel gets the agent, and its `kernel`, when it is first looked into' }
     under_way: { oneOf: [{ $ref: '#/Action' }, { type: 'null' }] }
 FrameworkMemory:
   type: object
@@ -193,6 +193,7 @@ KernelTraits:
     resume_refusal: { $ref: '#/Text', description: Why it cannot resume now }
     serving: { type: boolean, description: 'It listens on a port of its own, and is left alone like a pinned one' }
     cell_waits: { type: boolean, description: A cell is held at its gate }
+    guarded_elsewhere: { type: boolean, description: 'Another guard, such as `watch`, has this outside kernel, and requests are passed on to it' }
 Job:
   type: object
   required: [pid, name, usage]

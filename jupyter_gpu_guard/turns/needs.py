@@ -88,7 +88,8 @@ class TurnNeeds:
             host, needs = host_memory(), tickets.needs(snapshot)
             sizes = host.total_bytes, host.bytes_for_parks
             turn = Turn(snapshot.state, snapshot.clock, needs, tickets.line.offers, sizes)
-            decisions = turn.decide({ticket.id for ticket in tickets.all if ticket.launch})
+            # Nobody gives way for a test of parking.
+            decisions = turn.decide({t.id for t in tickets.all if t.launch or t.kind == "notebook"})
         for ticket in tickets.all:
             decision = decisions.get(ticket.id, Decision("behind"))
             self._follow(ticket, decision, snapshot)

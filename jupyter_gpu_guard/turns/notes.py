@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from weakref import WeakKeyDictionary
 
 from ..kernels.kernel import Kernel
@@ -82,6 +82,8 @@ def _holds_less(step: Step, state: State) -> bool:
 
 def _deed(step: Step) -> str:
     holder = step.holder
-    idle = (datetime.now(UTC) - holder.idle_since).total_seconds() if holder.idle_since else 0
+    idle = (
+        (datetime.now(timezone.utc) - holder.idle_since).total_seconds() if holder.idle_since else 0
+    )
     how_long = f" (idle {format_duration(idle)})" if idle >= _WORTH_SAYING_SECONDS else ""
     return f"{'parked' if step.action == 'park' else 'released'} {holder.label}{how_long}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from weakref import WeakKeyDictionary
 
 from ..allowed import as_if_not_held, is_spared, with_actions
@@ -133,7 +133,7 @@ class KernelOffers:
         used = max(
             filter(None, [launch.cells.last_used, self._record(launch).resumed_at]), default=None
         )
-        return (datetime.now(UTC) - used).total_seconds() if used else _SETTLING_SECONDS
+        return (datetime.now(timezone.utc) - used).total_seconds() if used else _SETTLING_SECONDS
 
     def _record(self, launch: Launch) -> _Record:
         return self._records.setdefault(launch, _Record())
@@ -150,6 +150,6 @@ class KernelOffers:
             )
         elif event == "park_changed" and launch.park.phase == "running":
             self._record(launch).resumed_at, self._record(launch).parked_bytes = (
-                datetime.now(UTC),
+                datetime.now(timezone.utc),
                 0,
             )

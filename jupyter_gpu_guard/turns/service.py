@@ -30,7 +30,9 @@ _WAYS: dict[str, tuple[Action, ParkMethodName | None]] = {
     "tensors": ("park", "tensors"),
     "driver": ("park", "driver"),
 }
-_PAUSE_SECONDS = 5
+_PAUSE_SECONDS = 10
+#: Waking up is most of what an idle guard costs.
+_GLANCE_SECONDS = 0.25
 
 
 class Turns:
@@ -96,7 +98,7 @@ class Turns:
     async def _listen(self) -> None:
         """For the needs of the user's other servers and commands."""
         while self._offers.takes_part:
-            if await in_thread(partial(self._tickets.line.pause, _PAUSE_SECONDS)):
+            if await in_thread(partial(self._tickets.line.pause, _PAUSE_SECONDS, _GLANCE_SECONDS)):
                 self._waits.turn_soon()
 
     def _on_turn(self, snapshot: Snapshot) -> None:

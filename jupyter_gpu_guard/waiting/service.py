@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from functools import partial
 from typing import Any
 
@@ -103,7 +103,7 @@ class Waits:
         if stuck and ticket.is_served:
             return wait, None  # There is nothing for a person to do.
         if stuck:
-            return wait, as_finding(stuck, snapshot.state, datetime.now(UTC))
+            return wait, as_finding(stuck, snapshot.state, datetime.now(timezone.utc))
         return wait, Finding("driver_broken", launch.park.trouble) if launch.park.trouble else None
 
     def _on_event(self, kernel: Kernel, launch: Launch, event: Event) -> None:

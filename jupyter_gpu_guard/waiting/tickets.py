@@ -9,7 +9,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from functools import partial
 from typing import Protocol
 
@@ -26,7 +26,7 @@ from ..room.wording import as_finding, as_waiter, waits_for_quiet
 
 @dataclass(eq=False)
 class Ticket:
-    """A place in the line. Without a launch, it is for parking's test process."""
+    """A place in the line."""
 
     kind: Kind
     launch: Launch | None
@@ -34,6 +34,8 @@ class Ticket:
     sizes: Mapping[str, int]
     since: float = field(default_factory=time.monotonic)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    #: For as long as it has no launch.
+    label: str = "A test of parking"
     ready: bool = True
     #: What it was granted for has begun.
     used: bool = False
@@ -51,9 +53,8 @@ class Ticket:
         self.id, self.used = uuid.uuid4().hex, False
 
     def need(self, state: State) -> Need:
-        need = Need(
-            self.id, self.kind, "A test of parking", dict(self.sizes), self.since, ready=self.ready
-        )
+        need = Need(self.id, self.kind, self.label, dict(self.sizes), self.since, ready=self.ready)
+        need = replace(need, stalled=self.stalled, asks=self.asks, asked_at=self.asked_at)
         if self.launch is None:
             return need
         root, holder = self.launch.root, state.holder(self.launch.id)
@@ -65,8 +66,7 @@ class Ticket:
         pids = tuple(dict.fromkeys((root.pid, *(holder.pids if holder else ()))))
         need = replace(need, label=root.label, pids=pids, holder_id=root.id, kernel_id=root.name)
         # A person who asks for a resume has chosen the moment.
-        need = replace(need, needs_quiet=self.needs_quiet and not self.used, in_part=self.in_part)
-        return replace(need, stalled=self.stalled, asks=self.asks, asked_at=self.asked_at)
+        return replace(need, needs_quiet=self.needs_quiet and not self.used, in_part=self.in_part)
 
 
 class Offers(Protocol):
@@ -177,5 +177,5 @@ class Tickets:
 def _unable_to_resume(holder: Holder, restore: Plan | None, state: State) -> Holder:
     if restore is None or holder.kernel is None or waits_for_quiet(restore):
         return holder
-    why = as_finding(restore, state, datetime.now(UTC)).summary
+    why = as_finding(restore, state, datetime.now(timezone.utc)).summary
     return replace(holder, note=why, kernel=replace(holder.kernel, resume_refusal=why))

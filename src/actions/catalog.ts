@@ -43,7 +43,7 @@ export function actionCommands(host: IHost): Record<string, IActionCommand> {
     labelForCurrent: trans.__('Park This Kernel'),
     caption: trans.__('Move its GPU memory to host RAM until a cell runs. Variables stay.'),
     underWay: label => trans.__('Parking %1…', label),
-    choose: (holder, { method = movesTensors(holder) ? 'tensors' : null }) =>
+    choose: (holder, { method = movesTensors(holder) || !holder.kernel ? 'tensors' : null }) =>
       method ? { method: method as ActionRequest['method'] } : {},
     prepare: async (_, { method }) =>
       method === 'tensors' || !!model.preferences?.allow_park || askToAllowPark(host)
@@ -99,14 +99,14 @@ export function actionCommands(host: IHost): Record<string, IActionCommand> {
     },
     [actionCommand('end')]: {
       action: 'end',
-      label: ({ kernel, jobs }) =>
-        kernel
+      label: ({ kind, jobs }) =>
+        kind === 'kernel'
           ? trans._n('End Child Process…', 'End Child Processes…', jobs.length)
           : trans.__('End…'),
       caption: trans.__('Terminate the process. Its unsaved work is lost.'),
       underWay: label => trans.__('Ending %1…', label),
       accept: trans.__('End'),
-      choose: ({ kernel, jobs }, { pids = kernel && jobs.map(({ pid }) => pid) }) =>
+      choose: ({ kind, jobs }, { pids = kind === 'kernel' && jobs.map(({ pid }) => pid) }) =>
         pids ? { pids: pids as number[] } : {}
     }
   };

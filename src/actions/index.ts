@@ -14,9 +14,9 @@ import { askToAllowPark } from './parking';
 import { perform, releasableKernels, releaseAll } from './perform';
 
 /** The command of JupyterLab's that shows a holder, if any does. */
-function opener({ kernel, terminal }: Holder): [string, Args] | null {
+function opener({ kind, kernel, terminal }: Holder): [string, Args] | null {
   const path = kernel?.paths[0];
-  if (path) {
+  if (path && kind === 'kernel') {
     return [kernel.is_console ? 'console:open' : 'docmanager:open', { path }];
   }
   return terminal ? ['terminal:open', { name: terminal }] : null;

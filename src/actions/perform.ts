@@ -51,7 +51,11 @@ export async function perform(
 export function releasableKernels({ model }: IHost): Holder[] {
   const holders = model.state?.holders ?? [];
   return holders.filter(
-    holder => isIdleKernel(holder) && !isSpared(holder) && holder.actions.includes('release')
+    holder =>
+      holder.kind === 'kernel' &&
+      isIdleKernel(holder) &&
+      !isSpared(holder) &&
+      holder.actions.includes('release')
   );
 }
 

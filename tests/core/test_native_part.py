@@ -21,9 +21,7 @@ LIBRARY = "jupyter_gpu_guard/agent/wait_for_room.so"
 )
 def test_the_wheel_and_what_doctor_says_of_it(tmp_path, compiler, platform_tag, status):
     source = tmp_path / "source"
-    # A development install writes its own copy through the link to the page.
-    installed = shutil.ignore_patterns("install.json")
-    shutil.copytree(ROOT / "jupyter_gpu_guard", source / "jupyter_gpu_guard", ignore=installed)
+    shutil.copytree(ROOT / "jupyter_gpu_guard", source / "jupyter_gpu_guard")
     shutil.copytree(ROOT / "jupyter-config", source / "jupyter-config")
     for name in (
         "pyproject.toml",

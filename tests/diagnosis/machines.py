@@ -1,12 +1,12 @@
 """Made-up states and facts, with sizes in GiB."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 from jupyter_gpu_guard.diagnosis.facts import Facts
 from jupyter_gpu_guard.model import FrameworkMemory, Gpu, Holder, KernelTraits, State, Usage
 from jupyter_gpu_guard.units import GIB
 
-NOW = datetime(2026, 1, 1, tzinfo=UTC)
+NOW = datetime(2026, 1, 1, tzinfo=timezone.utc)
 OUT_OF_MEMORY = "RuntimeError: CUDA error: out of memory"
 CUDNN_FAILED = "RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"
 TENSORFLOW_HANDLE = "E cuda_dnn.cc:353] Could not create cudnn handle: CUDNN_STATUS_INTERNAL_ERROR"

@@ -6,11 +6,11 @@ made up for the general rules. Their causes are model-labelled, and the machines
 
 import json
 import re
-import tomllib
 from importlib.resources import files
 from pathlib import Path
 
 import pytest
+import tomli
 from diagnosis.machines import CUDNN_FAILED, OUT_OF_MEMORY, kernel, machine, seen
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -31,7 +31,7 @@ MACHINES = {
 GROUPS = [
     group
     for path in sorted(Path(__file__).with_name("messages").glob("*.toml"))
-    for group in tomllib.loads(path.read_text("utf-8"))["group"]
+    for group in tomli.loads(path.read_text("utf-8"))["group"]
 ]
 TEXTS = [text for group in GROUPS for text in group["texts"]]
 PASTED = {

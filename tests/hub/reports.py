@@ -1,10 +1,10 @@
 """Reports as a server would send them."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 from jupyter_gpu_guard.units import GIB
 
-IDLE_SINCE = datetime.now(UTC) - timedelta(hours=3, minutes=1)
+IDLE_SINCE = datetime.now(timezone.utc) - timedelta(hours=3, minutes=1)
 
 
 def gpu(uuid, used_gib, total_gib=16, index=0):

@@ -1,7 +1,7 @@
 """Steps that several kinds of Hub go through."""
 
 import json
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 from support.waiting import eventually
 
@@ -10,7 +10,7 @@ from jupyter_gpu_guard.units import GIB
 
 SECRET = "secret-plan"
 HELD = 9 * GIB + CONTEXT_BYTES
-_EPOCH = datetime.fromtimestamp(0, UTC)
+_EPOCH = datetime.fromtimestamp(0, timezone.utc)
 
 
 def allocation(gib):

@@ -3,12 +3,12 @@
 import subprocess
 import sys
 import time
-from datetime import datetime
 
 from support.waiting import eventually
 
 from hub import stories
 from hub.deployment import running_hub
+from jupyter_gpu_guard.codec import parse_time
 
 QUIET_SECONDS = 6
 
@@ -44,7 +44,7 @@ def test_idle_servers_are_culled_together_and_only_the_opt_in_spares_gpu_work():
             poll = guarded.request("GET", "state", headers={"If-None-Match": etag})
             if poll.status_code != 304:  # The machine had yet to settle, and the proxy counts this.
                 etag, quiet_since = poll.headers["ETag"], time.time()
-            active = datetime.fromisoformat(hub.server_model("remote")["last_activity"])
+            active = parse_time(hub.server_model("remote")["last_activity"])
             return active.timestamp() > quiet_since + QUIET_SECONDS
 
         eventually(gpu_work_is_recent, interval=0.5)

@@ -1,6 +1,6 @@
 """The service's rules, without its routes."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 import pytest
 
@@ -152,7 +152,7 @@ def test_busy_memory_cannot_be_asked_for(service):
 def test_requests_are_paced_and_lapse(service, monkeypatch):
     def move_to(**offset):
         class Later(datetime):
-            now = staticmethod(lambda zone: datetime.now(UTC) + timedelta(**offset))
+            now = staticmethod(lambda zone: datetime.now(timezone.utc) + timedelta(**offset))
 
         monkeypatch.setattr(mailbox, "datetime", Later)
 

@@ -1,7 +1,7 @@
 """The example's Hub with real servers, under separate Unix users where the tests run as root."""
 
 import re
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import psutil
 import pytest
@@ -45,7 +45,7 @@ def notebook(owner):
 @pytest.fixture
 def held(notebook, asker):
     """The owner's idle notebook, as the asker sees it."""
-    before = datetime.now(UTC)
+    before = datetime.now(timezone.utc)
     stories.fill_cache(notebook)
     return stories.askable(asker, used_after=before)
 

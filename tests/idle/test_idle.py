@@ -1,5 +1,5 @@
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 import pytest
 from support.cells import CONTEXT, hold, take
@@ -12,7 +12,7 @@ from jupyter_gpu_guard.model import Gpu, Holder, KernelTraits, RefusedError, Sta
 from jupyter_gpu_guard.room.thresholds import Thresholds
 from jupyter_gpu_guard.units import GIB
 
-NOW = datetime(2026, 1, 1, tzinfo=UTC)
+NOW = datetime(2026, 1, 1, tzinfo=timezone.utc)
 RULES = IdleRules(3600, GIB)
 STATE = State("ok", gpus=(Gpu("GPU-a", 0, "Card", 11 * GIB, 4 * GIB, 7 * GIB),))
 OVERDUE = Holder(

@@ -1,7 +1,7 @@
 """What holds for every plan, on machines that Hypothesis makes up."""
 
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,7 +19,7 @@ from jupyter_gpu_guard.model import (
 from jupyter_gpu_guard.room.planner import Means, Need, plan
 from jupyter_gpu_guard.units import GIB
 
-NOW = datetime(2026, 1, 1, tzinfo=UTC)
+NOW = datetime(2026, 1, 1, tzinfo=timezone.utc)
 TOTAL = 24 * GIB
 GPUS = ("GPU-0", "GPU-1")
 

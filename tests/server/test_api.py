@@ -15,7 +15,8 @@ from support.server import Server
 from support.waiting import eventually
 
 import jupyter_gpu_guard.server
-from jupyter_gpu_guard.server import handlers, hub_handlers
+from jupyter_gpu_guard.api.hub_routes import hub_routes
+from jupyter_gpu_guard.api.routes import ROUTES
 from jupyter_gpu_guard.simulator import Simulator
 from jupyter_gpu_guard.units import GIB
 
@@ -47,9 +48,8 @@ def machine(tmp_path_factory):
 def test_the_contract_lists_every_route():
     served = {
         (method.upper(), path.replace("([^/]+)", "release"))
-        for path, handler in (*handlers.ROUTES, *hub_handlers.ROUTES)
-        for method in ("get", "post", "put", "patch", "delete")
-        if method in vars(handler)
+        for path, methods in {**ROUTES, **hub_routes(None)}.items()
+        for method in methods
     }
     assert served == set(OPERATIONS)
 

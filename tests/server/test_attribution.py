@@ -6,9 +6,7 @@ import subprocess
 import psutil
 import pytest
 import websocket
-from jupyter_client import KernelManager
 from support.cells import CONTEXT, hold, holding_script
-from support.waiting import eventually
 
 from jupyter_gpu_guard.units import GIB
 
@@ -202,28 +200,3 @@ def test_even_root_cannot_end_another_user_s_process_or_the_server(server):
             assert child.poll() is None
         finally:
             child.kill()
-
-
-def test_a_kernel_outside_any_server_is_labelled_and_released(server, tmp_path):
-    manager = KernelManager(connection_file=str(tmp_path / "kernel.json"))
-    manager.start_kernel(env=server.env | {"VSCODE_PID": "1"}, independent=True)
-    client = manager.client()
-    try:
-        client.start_channels()
-        client.wait_for_ready(60)
-        client.execute_interactive(hold(1, cache=3), timeout=60)
-        holder = server.holder("VS Code kernel", state="idle", bytes=4 * GIB + CONTEXT)
-        assert (holder["kind"], holder["kernel_id"]) == ("process", None)
-
-        assert server.do(holder, "release")["freed_bytes"] == 3 * GIB
-        assert client.execute_interactive("model", timeout=60)["content"]["status"] == "ok"
-        assert "not a kernel of a server with" in server.act(holder, "park").json()["message"]
-
-        # A cell that only waits uses no CPU, and this one does not even block in the system.
-        server.holder("VS Code kernel", state="idle")
-        client.execute("import asyncio, time; await asyncio.sleep(600)")
-        eventually(lambda: server.do(holder, "end", dry_run=True)["working"])
-        assert server.act(holder, "end").json()["reason"] == "needs_force"
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)

@@ -56,6 +56,10 @@ class Ipykernel:
         socket = self._kernel.iopub_socket
         self._kernel.session.send(socket, EVENT, event, ident=topic, metadata=_METADATA)
 
+    def print_under(self, request: Content, text: str) -> None:
+        content, socket = {"name": "stderr", "text": text}, self._kernel.iopub_socket
+        self._kernel.session.send(socket, "stream", content, request, ident=b"stream.stderr")
+
     def call_soon(self, callback: Callable[[], None]) -> None:
         self._kernel.io_loop.add_callback(callback)
         # A GUI's loop, as under `%matplotlib qt`, gives way only to a message on the shell channel.

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import Distribution, distributions
 from pathlib import Path
-from typing import Self
 
 import psutil
 from packaging.utils import canonicalize_name
@@ -35,11 +34,13 @@ class Environment:
     chose_cpu: bool = False
 
     @classmethod
-    def current(cls) -> Self:
+    def current(cls) -> Environment:
         return cls(sys.executable, dict(os.environ), tuple(sys.path))
 
     @classmethod
-    def of_interpreter(cls, python: str, variables: Mapping[str, str], pid: int | None) -> Self:
+    def of_interpreter(
+        cls, python: str, variables: Mapping[str, str], pid: int | None
+    ) -> Environment:
         """Start ``python`` to ask for its path. ``ValueError`` if it gives none."""
         try:
             answer = subprocess.check_output(
@@ -54,7 +55,7 @@ class Environment:
             raise ValueError(f"{python} does not run as a Python interpreter.") from error
 
     @classmethod
-    def of_process(cls, pid: int, python: str | None = None) -> Self:
+    def of_process(cls, pid: int, python: str | None = None) -> Environment:
         """As it was started. It need not answer."""
         process = psutil.Process(pid)
         variables = process.environ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 from ...concurrency import Tasks, is_set_within
 from ...guard import Guard
@@ -67,7 +67,7 @@ class HubClient:
         if guard.has_kernels or (guard.latest and holdings_of(guard.latest)):
             await guard.state(background=True)
         state = guard.latest or State("unavailable")
-        now = datetime.now(UTC)
+        now = datetime.now(timezone.utc)
         return Report(
             server=self._server,
             node=guard.settings.hub_node_name,

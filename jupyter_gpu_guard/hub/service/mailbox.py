@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import secrets
 from collections import defaultdict
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -48,7 +48,7 @@ class Mailbox:
     ) -> Request:
         request = Request(
             id=secrets.token_hex(8),
-            at=datetime.now(UTC),
+            at=datetime.now(timezone.utc),
             asker=asker,
             owner=owner,
             server=server,
@@ -74,7 +74,7 @@ class Mailbox:
         raise GoneError("There is no such open request.")
 
     def expire(self) -> None:
-        cutoff = datetime.now(UTC) - LIFETIME
+        cutoff = datetime.now(timezone.utc) - LIFETIME
         if self.requests and self.requests[0].at < cutoff:
             self._hold(tuple(request for request in self.requests if request.at >= cutoff))
 

@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -40,7 +40,7 @@ _templates = jinja2.Environment(
 _templates.filters.update(
     size=lambda size: "unknown" if size is None else format_bytes(size),
     duration=format_duration,
-    elapsed=lambda since: format_duration((datetime.now(UTC) - since).total_seconds()),
+    elapsed=lambda since: format_duration((datetime.now(timezone.utc) - since).total_seconds()),
     answer=describe_answer,
 )
 
@@ -55,7 +55,7 @@ class Row:
     share: Share
 
 
-_NEVER = datetime.max.replace(tzinfo=UTC)
+_NEVER = datetime.max.replace(tzinfo=timezone.utc)
 _ORDERS: dict[str, Callable[[Row], Any]] = {
     "user": lambda row: row.user,
     "gpu": lambda row: (row.gpu.node, row.gpu.index),

@@ -1,10 +1,8 @@
 import subprocess
 import sys
-from contextlib import ExitStack
 
-import pytest
-from support.cells import holding_script
-from support.server import private_environment
+from .cells import holding_script
+from .server import private_environment
 
 COMMAND = [sys.executable, "-m", "jupyter_gpu_guard"]
 
@@ -52,9 +50,3 @@ class Terminal:
         process = self.spawn(holding_script(self.directory, gib, name))
         assert process.stdout.readline() == "ready\n"
         return process
-
-
-@pytest.fixture
-def cli(tmp_path, simulator):
-    with ExitStack() as cleanup:
-        yield Terminal(tmp_path, simulator, cleanup)

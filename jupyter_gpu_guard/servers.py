@@ -1,4 +1,4 @@
-"""The user's running Jupyter servers, and the REST API of each."""
+"""The user's running Jupyter servers and headless guards, and the REST API of each."""
 
 from __future__ import annotations
 
@@ -17,8 +17,10 @@ from urllib.parse import quote, urlsplit
 import psutil
 from jupyter_core.paths import jupyter_runtime_dir
 
-from ..codec import decode
-from ..model import Action, Cost, GoneError, HolderDetails, Outcome, RefusedError, State
+from . import storage
+from .codec import decode
+from .identity import is_alive
+from .model import Action, Cost, GoneError, HolderDetails, Outcome, RefusedError, State
 
 _READ_SECONDS = 20
 # Parking copies all of a kernel's GPU memory.
@@ -31,22 +33,23 @@ class Server:
     root_dir: str
     token: str = field(repr=False)
     unix_socket: str = ""
+    pid: int = 0
 
     def state(self) -> State:
-        return decode(State, self._call("GET", "state"))
+        return decode(State, self.call("GET", "state"))
 
     def details(self, holder_id: str) -> HolderDetails:
-        return decode(HolderDetails, self._call("GET", f"holders/{quote(holder_id, safe='')}"))
+        return decode(HolderDetails, self.call("GET", f"holders/{quote(holder_id, safe='')}"))
 
     def act(self, holder_id: str, action: Action, body: dict[str, Any]) -> Outcome:
         path = f"holders/{quote(holder_id, safe='')}/{action}"
-        return decode(Outcome, self._call("POST", path, json.dumps(body)))
+        return decode(Outcome, self.call("POST", path, json.dumps(body)))
 
     def appraise(self, holder_id: str, action: Action, body: dict[str, Any]) -> Cost:
         path = f"holders/{quote(holder_id, safe='')}/{action}"
-        return decode(Cost, self._call("POST", path, json.dumps(body | {"dry_run": True})))
+        return decode(Cost, self.call("POST", path, json.dumps(body | {"dry_run": True})))
 
-    def _call(self, method: str, path: str, body: str | None = None) -> Any:
+    def call(self, method: str, path: str, body: str | bytes | None = None) -> Any:
         # A server without a token asks instead that a cookie and a header agree.
         headers = {"Cookie": "_xsrf=00", "X-XSRFToken": "00"}
         if self.token:
@@ -93,5 +96,12 @@ def running_servers() -> list[Server]:
         with suppress(OSError, ValueError, KeyError):
             info = json.loads(path.read_bytes())
             if psutil.pid_exists(info["pid"]):
-                servers.append(Server(info["url"], info["root_dir"], info["token"], info["sock"]))
+                fields = (info[name] for name in ("url", "root_dir", "token", "sock", "pid"))
+                servers.append(Server(*fields))
+    for path in sorted(storage.runtime_directory().glob("headless-*.json")):
+        with suppress(RefusedError, KeyError, TypeError, OSError):
+            if is_alive((info := storage.load(path))["identity"]):
+                servers.append(decode(Server, info))
+            else:
+                path.unlink()
     return servers

@@ -10,15 +10,13 @@ from typing import Any
 import jsonschema
 import yaml
 
+from ..model import BadRequestError
+
 MAX_BODY_BYTES = 2**20
 
 # No body of ours is larger, and the validator's time grows with the number of values.
 _MOST_FIELDS = 20
 _MOST_ITEMS = 1000
-
-
-class BadRequestError(Exception):
-    """A request that is malformed, whatever the state of the machine."""
 
 
 def read_body(content: bytes, schema: str) -> dict[str, Any]:
@@ -65,6 +63,6 @@ def _validator(schema: str) -> jsonschema.Draft202012Validator:
 
 @functools.cache
 def _schemas() -> dict[str, Any]:
-    content = Path(__file__).with_name("schemas.yaml").read_bytes()
+    content = (Path(__file__).parents[1] / "server" / "schemas.yaml").read_bytes()
     schemas: dict[str, Any] = yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     return schemas

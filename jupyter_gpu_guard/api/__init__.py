@@ -1,0 +1,1 @@
+"""The REST API, as a Jupyter server and a headless guard both answer it."""

@@ -1,0 +1,49 @@
+"""Finds the user's outside kernels, also before they use a GPU."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+from ..identity import process_clock
+from .census import own_viewer
+from .owners import Owners, is_outside_kernel
+from .processes import Process, ProcessTable
+
+#: For this long, a process may still be the shell that activates a kernel's environment.
+_YOUNG_SECONDS = 15
+
+
+class KernelSearch:
+    """Blocking, and for one thread at a time."""
+
+    def __init__(self) -> None:
+        self._table = ProcessTable()
+        self._viewer = own_viewer()
+        self._found: dict[str, Process] = {}
+
+    def find(self) -> dict[str, Process]:
+        """By holder id."""
+        table, young = self._table, process_clock() - _YOUNG_SECONDS
+        table.scan()
+        own = [one for one in table.processes.values() if one.other_account is None]
+        for process in own:
+            if process.started > young and process.program.role != "kernel":
+                table.describe_again(process)
+        if table.changed:
+            table.changed.clear()
+            rules = Owners(table.processes, (), self._viewer)
+            owners = ((one, rules.of(one)) for one in own if one.program.connection_file)
+            self._found = {
+                owner.id: kernel
+                for kernel, owner in owners
+                if owner.head is kernel and is_outside_kernel(owner) and not _is_contained(kernel)
+            }
+        return self._found
+
+
+def _is_contained(kernel: Process) -> bool:
+    """A container's daemon passes on no mark, so this may be a kernel of a server's."""
+    with suppress(OSError):
+        return Path(f"/proc/{kernel.pid}/ns/pid").readlink() != Path("/proc/self/ns/pid").readlink()
+    return False

@@ -1,0 +1,69 @@
+"""An outside kernel has no page of ours, so what would stand under a cell goes into its output."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+from ..advice.explanations import Explanations
+from ..concurrency import Tasks
+from ..kernels.kernel import Kernel
+from ..kernels.launch import Launch
+from ..kernels.link import Message
+from ..model import Finding, RefusedError
+from ..turns.notes import Notes
+from ..waiting.service import Waits
+
+_MOST_REMEDIES = 3
+
+
+class CellLines:
+    def __init__(
+        self, waits: Waits, notes: Notes, explanations: Explanations, tasks: Tasks
+    ) -> None:
+        self._waits = waits
+        self._notes = notes
+        self._explanations = explanations
+        self._tasks = tasks
+        #: What was last said on each topic.
+        self._said: WeakKeyDictionary[Launch, dict[str, object]] = WeakKeyDictionary()
+
+    def catch_up(self, kernel: Kernel) -> None:
+        if (launch := kernel.launch) and kernel.listing.outside:
+            said = self._said.setdefault(launch, {})
+            for topic, occasion, request, text in self._news(kernel, launch):
+                if request and said.get(topic) != occasion:
+                    said[topic] = occasion
+                    self._tasks.start(_say(launch, request, text))
+
+    def _news(self, kernel: Kernel, launch: Launch) -> Iterator[tuple[str, object, Message, str]]:
+        cells = launch.cells
+        wait, obstacle = self._waits.describe(kernel)
+        if obstacle and (cells.held or cells.running):
+            text = f"{(wait and wait['summary']) or obstacle.summary} Interrupt to stop waiting."
+            yield "wait", (cells.request.get("msg_id"), obstacle.holders), cells.request, text
+        if turn := self._notes.describe(launch):
+            yield "turn", turn, cells.request, turn["message"]
+        if explanation := self._explanations.latest.get(kernel):
+            request = cells.failed_request if explanation.cell else cells.request
+            yield "explanation", explanation.id, request, in_one_line(explanation.finding)
+
+
+def in_one_line(finding: Finding) -> str:
+    # The others are buttons that only the page has.
+    remedies = [
+        one for one in finding.remedies if one.kind not in ("wait", "use_gpu", "grow_on_demand")
+    ]
+    labels = [
+        one.label.rstrip(".") + (f": {one.command}" if one.command else "") for one in remedies
+    ]
+    advice = f" What would help: {'; or '.join(labels[:_MOST_REMEDIES])}" if labels else ""
+    return finding.summary + advice
+
+
+async def _say(launch: Launch, request: Message, text: str) -> None:
+    # A notebook's name must not be able to colour or erase an output.
+    line = "".join(character if character.isprintable() else "?" for character in text)
+    with suppress(RefusedError):
+        await launch.agent.ask("say", text=f"GPU Guard: {line}\n", under=request)

@@ -1,0 +1,188 @@
+"""Takes on outside kernels: at a user's request, or from a guard that has died."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from functools import cached_property, partial
+
+from ..actions.dispatcher import Dispatcher
+from ..actions.request import ActionRequest
+from ..attribution.kernel_search import KernelSearch
+from ..attribution.owners import is_outside_kernel
+from ..attribution.processes import Process
+from ..attribution.survey import Snapshot
+from ..concurrency import Tasks, in_thread
+from ..kernels.outside import OutsideKernel, describe
+from ..kernels.registry import KernelRegistry
+from ..model import Action, GoneError, RefusedError
+from ..monitor.monitor import Monitor
+from ..parking.by_driver import ByDriver
+from . import wardship
+from .other_guards import OtherGuards
+
+_INSTALL_SECONDS = 5
+_LOOK_SECONDS = 2
+#: A kernel that the driver has parked is in no reading, so its guard is looked at this often.
+_QUIET_LOOK_SECONDS = 5
+
+
+class OutsideKernels:
+    def __init__(
+        self,
+        registry: KernelRegistry,
+        monitor: Monitor,
+        dispatcher: Dispatcher,
+        by_driver: ByDriver,
+        others: OtherGuards,
+        tasks: Tasks,
+    ) -> None:
+        self._registry = registry
+        self._monitor = monitor
+        self._dispatcher = dispatcher
+        self._by_driver = by_driver
+        self._others = others
+        self._tasks = tasks
+        #: Each ends with why the kernel cannot be taken on, if it never can.
+        self._adoptions: dict[str, asyncio.Task[RefusedError | None]] = {}
+        self._searching = asyncio.Lock()
+        self._looking: asyncio.Task[None] | None = None
+        self._next_look_at = 0.0
+        self._has_all = False
+        monitor.readings.connect(self._on_reading)
+
+    async def prepare_for(self, holder_id: str, action: Action, request: ActionRequest) -> None:
+        """A release needs no guard, and one of many kernels is no request for this one."""
+        if action in ("drop", "park", "resume"):
+            await self.adopt(holder_id)
+        elif action == "release" and not request.caches_only:
+            with suppress(RefusedError):
+                await self.adopt(holder_id)
+
+    async def adopt(self, holder_id: str) -> None:
+        """At a user's request. It does nothing for any other kind of holder."""
+        if not holder_id.startswith("process-"):
+            return
+        if holder_id not in self._registry.outside:
+            if (process := (await self._find()).get(holder_id)) is None:
+                return
+            self._begin(holder_id, process)
+        if adoption := self._adoptions.get(holder_id):
+            if not (await asyncio.wait([adoption], timeout=_INSTALL_SECONDS))[0]:
+                raise RefusedError("busy", "The kernel is running a cell.")
+            if refusal := adoption.result():
+                raise refusal
+
+    async def adopt_all(self) -> None:
+        """For as long as this guard runs."""
+        self._has_all = True
+        while True:
+            found = await self._find()
+            self._forget_the_dead()
+            if new := found.keys() - self._registry.outside.keys():
+                guards = await in_thread(wardship.guards)
+                for key in (key for key in new if not guards.get(found[key].pid)):
+                    self._begin(key, found[key])
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    async def leave(self) -> None:
+        """Parked tensors return by themselves, and stay on record for the next guard."""
+        self._has_all = True  # So that nothing is taken over meanwhile.
+        for adoption in self._adoptions.values():
+            adoption.cancel()
+        pids = {kernel.process.pid for kernel in self._monitor.overheard.values()}
+        for launch in [one for kernel, one in self._registry.launches() if kernel.listing.outside]:
+            try:
+                if launch.park.bars_cuda:
+                    await self._dispatcher.act(launch.id, "resume", ActionRequest("its guard"))
+                await launch.agent.ask("stop_taking_turns")
+            except (RefusedError, GoneError) as error:
+                self._tasks.log.warning(
+                    "GPU Guard: %r is left as it is: %s", launch.root.label, error
+                )
+            if launch.park.phase == "running":
+                pids.add(launch.root.pid)
+        if pids:
+            await in_thread(partial(wardship.give_up, pids))
+
+    @cached_property
+    def _search(self) -> KernelSearch:
+        return KernelSearch()
+
+    async def _find(self) -> dict[str, Process]:
+        async with self._searching:
+            return await in_thread(self._search.find)
+
+    def _on_reading(self, snapshot: Snapshot) -> None:
+        is_due = time.monotonic() > self._next_look_at
+        has_any = any("outside" in holder.reach for holder in snapshot.state.holders)
+        is_looking = self._looking and not self._looking.done()
+        if (is_due or has_any) and not (is_looking or self._has_all):
+            self._next_look_at = time.monotonic() + _QUIET_LOOK_SECONDS
+            self._looking = self._tasks.start(self._look(snapshot))
+
+    async def _look(self, snapshot: Snapshot) -> None:
+        self._forget_the_dead()
+        guards = await in_thread(wardship.guards)
+        for key, account in snapshot.accounts.items():
+            kernel = account.owner.head
+            if kernel and is_outside_kernel(account.owner) and kernel.pid not in guards:
+                with suppress(RefusedError):
+                    await self._listen(key, kernel)
+        for key, process in (await self._find()).items() if None in guards.values() else ():
+            if guards.get(process.pid, os.getpid()) is None:
+                self._begin(key, process)
+        await self._others.refresh()
+
+    def _forget_the_dead(self) -> None:
+        overheard = self._monitor.overheard
+        for key in [key for key, kernel in overheard.items() if not kernel.process.handle()]:
+            overheard.pop(key).close()
+            if adoption := self._adoptions.pop(key, None):
+                adoption.cancel()
+
+    async def _listen(self, key: str, process: Process) -> OutsideKernel:
+        overheard = self._monitor.overheard
+        if key not in overheard:
+            listing = await in_thread(partial(describe, key, process))
+            if key in self._registry.outside:
+                raise RefusedError("in_progress", "It has just been taken on.")
+            overheard[key] = overheard.get(key) or OutsideKernel(process, listing)
+        return overheard[key]
+
+    def _begin(self, key: str, process: Process) -> None:
+        earlier = self._adoptions.get(key)
+        if earlier and not earlier.done():
+            return
+        refusal = (
+            earlier and not earlier.cancelled() and not earlier.exception() and earlier.result()
+        )
+        if key not in self._registry.outside and not (refusal and refusal.reason == "no_agent"):
+            self._adoptions[key] = self._tasks.start(self._adopt(key, process))
+
+    async def _adopt(self, key: str, process: Process) -> RefusedError | None:
+        try:
+            kernel = await self._listen(key, process)
+            had_guard = process.pid in await in_thread(wardship.guards)
+            if not await in_thread(partial(wardship.claim, process.pid)):
+                return RefusedError("unreachable", "Another guard has it, and has not answered.")
+            parked = await self._by_driver.inherit(key) if had_guard else None
+            if not (parked or (had_guard and await kernel.has_agent())):
+                await kernel.install_agent()
+        except RefusedError as refusal:
+            if refusal.reason == "no_agent":
+                await in_thread(partial(wardship.give_up, [process.pid]))
+            return refusal
+        try:
+            with suppress(RefusedError, GoneError):  # It has died meanwhile.
+                launch = await self._registry.take_on(kernel.listing)
+                launch.cells.last_used, launch.agent.turns = kernel.cells.last_used, kernel.turns
+                await launch.take_over(parked)
+        finally:
+            self._monitor.overheard.pop(key, kernel).close()
+            self._adoptions.pop(key, None)
+        await self._monitor.fresh(background=True)
+        self._tasks.log.info("GPU Guard: guarding the outside kernel with PID %s", process.pid)
+        return None

@@ -1,0 +1,81 @@
+"""A kernel that another program started, followed by what it broadcasts to anyone who listens."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from ..agent.protocol import EVENT
+from ..attribution.activity import Cells, cells_from_outside
+from ..attribution.owners import kind_of_kernel, notebook_of_kernel
+from ..attribution.processes import Process
+from ..model import RefusedError
+from .cells import CellEvent, CellTracker
+from .link import AgentLink, Message, connection_of
+from .source import Listing, Origin
+
+_ANSWER_SECONDS = 5
+
+
+def describe(holder_id: str, process: Process) -> Listing:
+    """It keeps its holder's id, whichever guard takes it on. This reads files."""
+    file, notebook = process.program.connection_file or "", notebook_of_kernel(process)
+    connection = connection_of(file, process.pid)
+    environment: dict[str, str] = {}
+    with suppress(psutil.Error):
+        environment = psutil.Process(process.pid).environ()
+        if notebook and process.parent and process.parent.program.notebook:
+            notebook = str(Path(psutil.Process(process.parent.pid).cwd(), notebook))
+    return Listing(
+        holder_id,
+        process.pid,
+        Origin(holder_id, environment, environment),
+        file,
+        connection,
+        paths=(Path(notebook).as_posix(),) if notebook else (),
+        outside=kind_of_kernel(process),
+    )
+
+
+class OutsideKernel:
+    def __init__(self, process: Process, listing: Listing) -> None:
+        self.process, self.listing = process, listing
+        self.cells = CellTracker(self._on_cell)
+        self.turns = 0
+        self._is_installing = False
+        self._link = AgentLink(listing.connection)
+        self._link.watch(self._on_message)
+        self._link.ignore_output()
+
+    def activity(self) -> Cells:
+        # A cell may have begun before anybody listened.
+        running = self.cells.running or (
+            not self.turns and cells_from_outside(self.process).running
+        )
+        return Cells(running, self.cells.last_used, self.turns, self._is_installing)
+
+    async def has_agent(self) -> bool:
+        """It answers in the middle of a cell too, but a kernel without one logs the question."""
+        with suppress(RefusedError):
+            return bool(await self._link.ask("gate", within=_ANSWER_SECONDS))
+        return False
+
+    async def install_agent(self) -> None:
+        self._is_installing = True
+        try:
+            await self._link.install_this_version()
+        finally:
+            self._is_installing = False
+            self.turns += 1
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _on_message(self, message: Message) -> None:
+        if message["msg_type"] != EVENT:
+            self.cells.on_message(message)
+
+    def _on_cell(self, event: CellEvent) -> None:
+        self.turns += 1

@@ -1,0 +1,1 @@
+"""Runs notebooks to their ends, as room allows."""
