@@ -7,7 +7,7 @@ import click
 
 import jupyter_gpu_guard
 
-from . import drivers, hub, leaks, line, look, overhead, parking, promptness, refresh, turns
+from . import drivers, hub, leaks, line, look, overhead, parking, promptness, refresh, turns, watch
 
 MEASURES = {
     "refresh": refresh.measure,
@@ -22,6 +22,7 @@ MEASURES = {
     "parking": parking.measure,
     "line": line.measure,
     "turns": turns.measure,
+    "watch": watch.measure,
     "hub": hub.measure,
 }
 

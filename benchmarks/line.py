@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 from support.cells import hold
 from support.waiting import eventually
@@ -53,7 +53,7 @@ def _grants() -> Iterator[Row]:
 
 
 def _planning() -> Row:
-    now, uuids = datetime.now(UTC), [f"GPU-{number}" for number in range(GPU_COUNT)]
+    now, uuids = datetime.now(timezone.utc), [f"GPU-{number}" for number in range(GPU_COUNT)]
     holders = tuple(
         with_actions(
             Holder(

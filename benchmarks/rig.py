@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import psutil
 import requests
@@ -39,7 +38,7 @@ class Rig(contextlib.ExitStack):
         super().__init__()
         self._process_count = process_count
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Rig":
         self.directory = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.simulator = Simulator(self.directory / "simulator", [80 * GIB] * GPU_COUNT)
         # Each process reads this pipe, and so ends when the benchmark does.

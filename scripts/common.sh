@@ -58,9 +58,10 @@ set_up() {
   once npm package-lock.json npm ci --no-audit --no-fund --loglevel=error
   build_page
   cat pyproject.toml hatch_build.py jupyter_gpu_guard/agent/*.c >.venv/package.sources
-  once package .venv/package.sources pip install --quiet --editable .
-  # A link instead of pip's copy, so that each new build is picked up.
+  # A link instead of pip's copy, so that each new build is picked up. pip must not write through it.
   local installed=.venv/share/jupyter/labextensions/jupyter-gpu-guard
+  rm -rf "$installed"
+  once package .venv/package.sources pip install --quiet --editable .
   rm -rf "$installed"
   ln -s "$PWD/jupyter_gpu_guard/labextension" "$installed"
 }
