@@ -65,7 +65,9 @@ def drop(name: str, variables: tuple[str, ...], history: bool, yes: bool) -> Non
     """
     with open_machine() as machine:
         holder = find_holder(machine.look(), name)
-        if "drop" not in holder.actions or (server := machine.guard_of(holder)) is None:
+        # A first look from outside may not tell whether a kernel is idle. Its guard will.
+        is_offered = "drop" in holder.actions or "outside" in holder.reach
+        if not is_offered or (server := machine.guard_of(holder)) is None:
             raise RefusedError("not_offered", _not_offered(holder, "drop"))
         if not variables and not history:
             _list_variables(holder, details := server.details(holder.id))

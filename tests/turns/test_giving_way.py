@@ -25,7 +25,7 @@ def test_four_notebooks_of_which_one_fits_run_in_any_order(server, seed):
     notebooks, runs = {}, dict.fromkeys("ABCD", 0)
     for name in random.Random(seed).choices("ABCD", k=9):
         if name not in notebooks:
-            notebooks[name] = server.notebook(f"{name}.ipynb")
+            notebooks[name] = ready(server, f"{name}.ipynb", "pass")
             notebooks[name].run(f"{take('model', 1)}; model.fill_({ord(name)}); runs = 0")
         runs[name] += 1
         notebooks[name].run(f"{take('batch', 1)}; del batch; runs += 1")
