@@ -36,7 +36,11 @@ class Subject:
         self.cells.append(self.notebook.start(f"model.fill_(7); runs.append({len(self.cells)})"))
 
     def finish(self):
-        return [self.notebook.wait(cell).status == "ok" for cell in self.cells]
+        def is_over(cell):
+            # ipykernel sends no reply when an interrupt strikes in its own code.
+            return cell.idle and (cell.status or self.interrupted)
+
+        return [self.notebook.wait(cell, is_over).status == "ok" for cell in self.cells]
 
     def verify(self):
         finished = self.finish()
