@@ -67,6 +67,8 @@ test('whatever loses work asks first, and all of it works by keyboard', async ({
 
   await test.step('an open row and the focus survive refreshes', async () => {
     await page.keyboard.press('Tab');
+    await expect(lab.panel.getByRole('switch', { name: 'Take turns' })).toBeFocused();
+    await page.keyboard.press('Tab');
     await expect(toggle).toBeFocused();
     await page.keyboard.press('Enter');
     await expect(row).toContainText(/Variables\s*3 GiB\s*Cache\s*1 GiB\s*CUDA context\s*300 MiB/);

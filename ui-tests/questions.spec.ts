@@ -80,9 +80,13 @@ test('a question shows all that would go, and is asked again when that changes',
 
   await test.step("the palette's command puts the keyboard in the panel", async () => {
     await (await lab.open('a.ipynb')).cell(0).click();
-    await page.keyboard.press('Control+Shift+C');
-    await page.keyboard.type('Show GPU Guard');
-    await expect(page.locator('.lm-CommandPalette-item.lm-mod-active')).toContainText('GPU Guard');
+    // A notebook that has just been opened takes the focus once more, which closes the palette.
+    await expect(async () => {
+      await page.keyboard.press('Control+Shift+C');
+      await page.locator('.lm-CommandPalette-input').fill('Show GPU Guard', { timeout: 2000 });
+      const chosen = page.locator('.lm-CommandPalette-item.lm-mod-active');
+      await expect(chosen).toContainText('GPU Guard', { timeout: 2000 });
+    }).toPass();
     await page.keyboard.press('Enter');
     await expect(lab.panel.locator('.jp-GpuGuard-section').first()).toBeFocused();
   });
