@@ -102,7 +102,7 @@ def test_an_old_log_and_a_line_from_an_earlier_cell_are_not_the_failure(server):
 def test_doctor_checks_a_kernel_that_cannot_answer_and_accepts_no_gpu(server):
     notebook = ready(server, "busy.ipynb")
     notebook.change(gpus=[])
-    notebook.start("import ctypes; libc = ctypes.PyDLL(None); libc.creat(b'stuck', 0); libc.sleep(60)")
+    notebook.start("import ctypes; c = ctypes.PyDLL(None); c.creat(b'stuck', 0); c.sleep(60)")
     eventually((server.root / "stuck").exists)
     report = server.get(f"doctor?kernel_id={notebook.kernel_id}")
     statuses = {check["name"]: check["status"] for check in report["checks"]}
