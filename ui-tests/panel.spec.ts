@@ -105,7 +105,8 @@ test('whatever loses work asks first, and all of it works by keyboard', async ({
 
   await test.step('a busy kernel is restarted only after a warning', async () => {
     await a.start(2);
-    await expect(row).toContainText('running');
+    // The open details can say so before the row's actions have changed.
+    await expect(row.locator('.jp-GpuGuard-facts')).toContainText('running');
     await button(row, 'Actions on a.ipynb').press('Enter');
     await expect(page.getByRole('menuitem', { name: /^Restart/ })).toBeVisible();
     await expect(page.getByRole('menuitem', { name: /^Release/ })).toBeHidden();
