@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import click
 
-from ..units import parse_bytes
+from ..model import Gpu
+from ..units import format_bytes, parse_bytes
 from .size import Size
 
 
@@ -23,6 +26,12 @@ def share_or_size(text: str) -> Size:
         return Size.parse(text)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
+
+
+def check_need(need: Size, gpus: Sequence[Gpu]) -> None:
+    if need.bytes > (largest := max(gpu.total_bytes or 0 for gpu in gpus)):
+        too_much = f"{need} is more than any GPU has. The largest has {format_bytes(largest)}."
+        raise click.BadParameter(too_much, param_hint="'--need'")
 
 
 SIZE = click.types.convert_type(size)

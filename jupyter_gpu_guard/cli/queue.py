@@ -19,7 +19,7 @@ from ..queue.queue import Queue, usable_gpus
 from ..settings import GpuGuardSettings
 from ..units import format_bytes, format_duration
 from .headless import run_until_stopped, settings_from
-from .options import share_or_size
+from .options import check_need, share_or_size
 from .size import Size
 from .terminal import plain, say
 
@@ -76,9 +76,8 @@ def _check(state: State, need: Size | None) -> None:
     if not (gpus := usable_gpus(state)):
         why = state.problem.summary if state.problem else "No GPU is usable."
         raise RefusedError("no_gpu", f"{why} No notebook was run.")
-    if need and need.bytes > (largest := max(gpu.total_bytes or 0 for gpu in gpus)):
-        too_much = f"{need} is more than any GPU has. The largest has {format_bytes(largest)}."
-        raise click.BadParameter(too_much, param_hint="'--need'")
+    if need:
+        check_need(need, gpus)
 
 
 def _report(job: Job, text: str) -> None:

@@ -10,8 +10,6 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from functools import partial
 
-import click
-
 from ..allowed import refusal
 from ..attribution.survey import Snapshot
 from ..concurrency import detached
@@ -24,6 +22,7 @@ from ..room.wording import describe_holder, describe_wait
 from ..units import format_bytes
 from ..visible_devices import allowed_gpus, selection_environment
 from .machine import Machine
+from .options import check_need
 from .size import Size
 from .terminal import print_finding, say
 
@@ -123,11 +122,7 @@ class Search:
         usable = [gpu for gpu in allowed if not gpu.problem and gpu.total_bytes]
         if not usable:
             raise NoRoomError("No usable GPU reports its memory. See `jupyter gpu-guard doctor`.")
-        if self._size.bytes > (largest := max(gpu.total_bytes or 0 for gpu in usable)):
-            raise click.BadParameter(
-                f"{self._size} is more than any GPU has. The largest has {format_bytes(largest)}.",
-                param_hint="'--need'",
-            )
+        check_need(self._size, usable)
         return [gpu for gpu in usable if self._size.on(gpu) <= (gpu.total_bytes or 0)]
 
     def _give_way(self, planned: Plan) -> None:
