@@ -96,7 +96,7 @@ class OutsideKernels:
         for launch in [one for kernel, one in self._registry.launches() if kernel.listing.outside]:
             try:
                 if launch.park.bars_cuda:
-                    await self._dispatcher.act(launch.id, "resume", ActionRequest("its guard"))
+                    await self._resume_if_quiet(launch.id)
                 await launch.agent.ask("stop_taking_turns")
             except (RefusedError, GoneError) as error:
                 self._tasks.log.warning(
@@ -106,6 +106,13 @@ class OutsideKernels:
                 pids.add(launch.root.pid)
         if pids:
             await in_thread(partial(wardship.give_up, pids))
+
+    async def _resume_if_quiet(self, holder_id: str) -> None:
+        """Nobody chose this moment, and the driver's restore cannot try again."""
+        holders = (await self._monitor.fresh()).state.holders
+        if any(one.state in ("busy", "unknown") and one.kind != "desktop" for one in holders):
+            raise RefusedError("busy", "Other work is on a GPU.")
+        await self._dispatcher.act(holder_id, "resume", ActionRequest("its guard"))
 
     @cached_property
     def _search(self) -> KernelSearch:

@@ -91,6 +91,27 @@ def test_one_guard_has_it_and_another_takes_over(cli, vs_code, watch, holders, m
     assert "resume done" in second.stderr.readline()
 
 
+@pytest.mark.parametrize(("cell", "state"), [("pass", "idle"), (UNTIL_DONE, "busy")])
+def test_a_stop_restores_by_the_driver_only_while_nothing_else_works(
+    cli, vs_code, watch, holders, cell, state
+):
+    store_proof(cli.directory / "home")
+    kernel, other, guard = vs_code("tune.ipynb"), vs_code("other.ipynb"), watch("allow_park=True")
+    kernel.run(hold(1))
+    other.run(hold(1))
+    eventually(
+        lambda: [one["state"] for one in holders().values() if one["kernel"]] == ["idle"] * 2
+    )
+    cli("park", str(kernel.pid), "--method", "driver")
+    other.start(cell)
+    eventually(lambda: holders()["other.ipynb (VS Code kernel)"]["state"] == state)
+
+    guard.terminate()
+
+    assert ("resume done" in guard.communicate(timeout=60)[1]) == (state == "idle")
+    assert len(guard_files(cli, "parked-*.json")) == (state == "busy")
+
+
 def test_a_server_takes_over_and_the_idle_policy_applies(cli, server, vs_code, watch):
     guard = watch("idle_timeout=1", "idle_action=release")
     kernel = vs_code("tune.ipynb")
