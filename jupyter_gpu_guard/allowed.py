@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from datetime import datetime, timezone
 
 from .model import Action, Holder, KernelTraits, ParkMethodName
 
@@ -55,6 +56,14 @@ def is_spared(holder: Holder) -> bool:
 def as_if_not_held(holder: Holder) -> Holder:
     """While turns are taken, a kernel whose cell is held at the gate gives way like any other."""
     return replace(holder, kernel=holder.kernel and replace(holder.kernel, cell_waits=False))
+
+
+def minding_pin(holder: Holder, timeout: float | None) -> Holder:
+    """A Hub's admin can limit how long a pin keeps an idle kernel's memory from other users."""
+    if timeout is None or not (holder.kernel and holder.idle_since):
+        return holder
+    has_lapsed = (datetime.now(timezone.utc) - holder.idle_since).total_seconds() >= timeout
+    return replace(holder, kernel=replace(holder.kernel, pinned=False)) if has_lapsed else holder
 
 
 def is_working(holder: Holder) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from . import storage
 from .attribution.processes import HUB_USER_VARIABLE
 from .concurrency import in_thread
-from .model import RefusedError
+from .model import ParkMethodName, RefusedError
 from .settings import GpuGuardSettings
 
 GpuChoice = list[str] | Literal["freest", "default"]
@@ -52,6 +52,7 @@ class Preferences:
     """Reads fall back on the defaults when the file is broken. Writes are then refused."""
 
     def __init__(self, settings: GpuGuardSettings) -> None:
+        self.hub_takes_turns = False
         self._settings = settings
         self._path = storage.data_directory() / "preferences.json"
         self._content: dict[str, Any] = {}
@@ -71,7 +72,7 @@ class Preferences:
 
     def locked(self) -> list[str]:
         names = ("allow_park", "grow_on_demand", "take_turns")
-        return [name for name in names if getattr(self._settings, name) is not None]
+        return [name for name in names if self._fixed(name) is not None]
 
     def chosen(self, name: str) -> bool:
         """The user's own word, whatever the server's settings say."""
@@ -79,7 +80,7 @@ class Preferences:
 
     def in_force(self, name: str, for_notebook: bool | None = None) -> bool:
         """The server's settings win over a notebook's choice, and that over the general one."""
-        for answer in (getattr(self._settings, name), for_notebook, self._read("user").get(name)):
+        for answer in (self._fixed(name), for_notebook, self._read("user").get(name)):
             if isinstance(answer, bool):
                 return answer
         return name == "grow_on_demand" and self.in_force("take_turns")
@@ -89,14 +90,25 @@ class Preferences:
         is_own_word = HUB_USER_VARIABLE not in os.environ or self.chosen("allow_park")
         return is_own_word and self.in_force("allow_park")
 
+    def imposed_park_method(self) -> ParkMethodName | None:
+        """Taking turns is consent to moving tensors. ``None`` leaves the usual choice."""
+        return "tensors" if self.in_force("take_turns") and not self.consents_to_parking() else None
+
     def check_unlocked(self, changes: Mapping[str, object]) -> None:
         for name in self.locked():
-            if name in changes and changes[name] != getattr(self._settings, name):
-                raise RefusedError("locked", f"The server's setting GpuGuard.{name} decides this.")
+            if name in changes and changes[name] != self._fixed(name):
+                is_hubs = getattr(self._settings, name) is None
+                who = "The Hub's admin" if is_hubs else f"The server's setting GpuGuard.{name}"
+                raise RefusedError("locked", f"{who} decides this.")
 
     async def change(self, changes: Mapping[str, bool]) -> None:
-        self.check_unlocked(changes)
-        await self._edit("user", lambda user: user.update(changes))
+        stored = dict(changes)
+        if (consent := stored.pop("park_consent", None)) is not None:
+            stored["allow_park"] = consent
+        # On a Hub that allows parking, the consent is still the owner's to take back.
+        takes_back = consent is False and HUB_USER_VARIABLE in os.environ
+        self.check_unlocked(changes if takes_back else stored)
+        await self._edit("user", lambda user: user.update(stored))
 
     def of_notebook(self, path: Path) -> Choices:
         stored = self._read("notebooks").get(str(path))
@@ -124,6 +136,11 @@ class Preferences:
         await self.refresh()
         if under_source(self._read("notebooks")):
             await self._edit("notebooks", move)
+
+    def _fixed(self, name: str) -> bool | None:
+        setting: bool | None = getattr(self._settings, name)
+        is_imposed = setting is None and name == "take_turns" and self.hub_takes_turns
+        return True if is_imposed else setting
 
     def _read(self, section: str) -> dict[str, Any]:
         found = self._content.get(section)

@@ -2,13 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Literal
 
-from ..model import Action, GoneError, Holder, Outcome, RefusedError
+from ..allowed import is_spared, minding_pin
+from ..model import Action, GoneError, Holder, Outcome, RefusedError, State
+from ..room.giving_way import may_give_way
 from .dispatcher import Dispatcher
 from .request import ActionRequest
+
+
+def chosen_on(state: State, action: Action, request: ActionRequest) -> list[Holder]:
+    """The kernels on the request's GPUs that may give way. Where none may, those that say why."""
+    there = [
+        minding_pin(holder, request.pin_timeout) for holder in _kernels_on(state, request.gpus)
+    ]
+    idle = [holder for holder in there if holder.state == "idle"]
+    if there and not idle:
+        raise RefusedError("busy", "Your notebooks on that GPU are working.")
+    if idle and all(holder.kernel and holder.kernel.pinned for holder in idle):
+        raise RefusedError("pinned", "Your idle notebooks on that GPU are pinned.")
+    return [holder for holder in idle if may_give_way(holder, action)] or idle
+
+
+def helpful_on(
+    state: State, gpus: Collection[str], *, may_consent: bool
+) -> tuple[Literal["release", "park"], ...]:
+    """What would give something back there. ``may_consent`` to the driver's parking, if asked."""
+    idle = [h for h in _kernels_on(state, gpus) if h.state == "idle" and not is_spared(h)]
+    helps: dict[Literal["release", "park"], bool] = {
+        "release": any("release" in h.actions and _may_have_cache(h, gpus) for h in idle),
+        "park": any(
+            "park" in h.actions or (may_consent and h.kernel and not h.kernel.park_refusal)
+            for h in idle
+        ),
+    }
+    return tuple(action for action in helps if helps[action])
+
+
+def _may_have_cache(holder: Holder, gpus: Collection[str]) -> bool:
+    """Some frameworks cannot say how much they have."""
+    parts = holder.memory.by_gpu if holder.memory else ()
+    return any(p.cache_bytes or p.releasable_bytes is None for p in parts if p.gpu in gpus)
+
+
+def _kernels_on(state: State, gpus: Collection[str]) -> list[Holder]:
+    kernels = (holder for holder in state.holders if holder.kernel and holder.state != "parked")
+    return [holder for holder in kernels if any(map(holder.is_on, gpus))]
 
 
 async def give_way(

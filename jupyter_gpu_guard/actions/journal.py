@@ -37,6 +37,7 @@ class Journal:
             "paths": list(holder.kernel.paths) if holder.kernel else [],
             "actor": request.actor,
             "why": request.why,
+            "other_user": request.other_user,
             "freed_bytes": outcome.freed_bytes,
             "message": outcome.message,
         }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from ..allowed import FORBIDDEN, as_if_not_held, is_spared, is_working, refusal
+from ..allowed import FORBIDDEN, as_if_not_held, is_spared, is_working, minding_pin, refusal
 from ..attribution.survey import Snapshot
 from ..model import Action, Cost, GoneError, Holder, Outcome, ParkMethodName, RefusedError, State
 
@@ -34,6 +34,10 @@ class ActionRequest:
     confirmation: str | None = None
     #: Go ahead only if the holder has been idle ever since this time, and is not one to spare.
     idle_since: datetime | None = None
+    #: The actor is another user of the Hub.
+    other_user: bool = False
+    #: After this many idle seconds, a pin no longer makes it one to spare.
+    pin_timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -64,12 +68,13 @@ def check(state: State, holder_id: str, action: Action, request: ActionRequest) 
     found, holder = holder, as_if_not_held(holder) if request.why == "turn" else holder
     if refused := refusal(holder, action, current=state.status == "ok", method=request.method):
         raise RefusedError(*refused)
-    is_imposed = request.why in ("idle_policy", "hub_request")
+    # They name the method only where turns are taken, which is consent to that one.
+    is_imposed = request.why in ("idle_policy", "hub_request") and request.method != "tensors"
     if action == "park" and is_imposed and not (holder.kernel and holder.kernel.may_park):
         raise RefusedError("not_allowed", FORBIDDEN)
     if request.idle_since and (holder.state, holder.idle_since) != ("idle", request.idle_since):
         raise RefusedError("busy", f"{holder.label} has been used meanwhile.")
-    if request.idle_since and is_spared(holder):
+    if request.idle_since and is_spared(minding_pin(holder, request.pin_timeout)):
         raise RefusedError("busy", f"{holder.label} is kept or in use.")
     return found
 

@@ -6,11 +6,11 @@ import asyncio
 import logging
 import os
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
+from ..hub.config import MOST_USAGE_DAYS, USAGE_DAYS
 from .options import SIZE
 
 
@@ -24,12 +24,43 @@ from .options import SIZE
 @click.option("--anonymize-users", is_flag=True, help="Hide users' names from each other.")
 @click.option(
     "--requests-file",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=click.Path(path_type=Path),
     default="gpu-guard-requests.json",
     show_default=True,
     help="Where requests for memory outlive a restart.",
 )
-def hub(ip: str | None, budget: int | None, anonymize_users: bool, requests_file: Path) -> None:
+@click.option("--take-turns", is_flag=True, help="Have users' idle kernels give way to each other.")
+@click.option(
+    "--pin-timeout",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="How long a pin keeps an idle kernel's memory from other users.",
+)
+@click.option(
+    "--usage-file",
+    type=click.Path(path_type=Path),
+    default="gpu-guard-usage.sqlite",
+    show_default=True,
+    help="Where the history of use is kept.",
+)
+@click.option(
+    "--usage-days",
+    type=click.IntRange(1, MOST_USAGE_DAYS),
+    default=USAGE_DAYS,
+    show_default=True,
+    help="For how long it is kept.",
+)
+def hub(
+    *,
+    ip: str | None,
+    budget: int | None,
+    anonymize_users: bool,
+    requests_file: Path,
+    take_turns: bool,
+    pin_timeout: float | None,
+    usage_file: Path,
+    usage_days: int,
+) -> None:
     """Run the JupyterHub service.
 
     JupyterHub starts it, once jupyterhub_config.py ends with:
@@ -41,18 +72,22 @@ def hub(ip: str | None, budget: int | None, anonymize_users: bool, requests_file
     url = os.environ.get("JUPYTERHUB_SERVICE_URL")
     if not url or "JUPYTERHUB_SERVICE_NAME" not in os.environ:
         raise click.UsageError("This command runs only as a service of JupyterHub.")
-    if not find_spec("jupyterhub"):
-        raise click.ClickException("The service needs JupyterHub 5 or later in its environment.")
-
-    # Imported late, because every other command works without JupyterHub.
-    from ..hub.service.app import serve
-    from ..hub.service.exchange import Exchange
-    from ..hub.service.ledger import Ledger
-    from ..hub.service.mailbox import Mailbox
-
     logging.basicConfig(
         level=logging.INFO, format="[%(levelname).1s %(asctime)s gpu-guard] %(message)s"
     )
-    exchange = Exchange(Ledger(), Mailbox(requests_file), budget, anonymize_users)
-    with suppress(KeyboardInterrupt):  # How JupyterHub stops its services.
-        asyncio.run(serve(exchange, url, ip))
+    # Imported late, because every other command works without JupyterHub.
+    from ..hub.apology import apologize
+
+    with suppress(KeyboardInterrupt):
+        try:
+            from ..hub.service.app import serve
+            from ..hub.service.exchange import Exchange, Terms
+            from ..hub.service.ledger import Ledger
+            from ..hub.service.mailbox import Mailbox
+            from ..hub.service.usage import Usage
+        except ImportError as error:
+            asyncio.run(apologize(url, ip, f"It needs jupyter-gpu-guard[hub]: {error}."))
+        else:
+            terms = Terms(budget, anonymize_users, take_turns, pin_timeout)
+            usage = Usage(usage_file, usage_days)
+            asyncio.run(serve(Exchange(Ledger(), Mailbox(requests_file), usage, terms), url, ip))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -15,7 +15,7 @@ from typing import Any, Literal, Protocol
 from .._version import __version__
 from ..actions import outside
 from ..actions.dispatcher import Dispatcher
-from ..actions.giving_way import give_way
+from ..actions.giving_way import chosen_on, give_way, helpful_on
 from ..actions.journal import Journal
 from ..actions.on_kernels import KernelActions
 from ..actions.request import ActionRequest, Appraiser, Order, Performer
@@ -42,7 +42,6 @@ from ..parking.proofs import Proofs
 from ..parking.service import Parking
 from ..placement.service import Placement
 from ..preferences import Choices, Preferences
-from ..room.giving_way import may_give_way
 from ..room.thresholds import Thresholds
 from ..settings import GpuGuardSettings
 from ..turns.beforehand import Beforehand
@@ -52,6 +51,7 @@ from ..turns.offers import KernelOffers
 from ..turns.service import Turns
 from ..visible_devices import allowed_gpus, visible_gpus
 from ..waiting.service import Waits
+from ..waiting.shared_line import SharedLine
 from ..waiting.tickets import Tickets
 from .cell_lines import CellLines
 from .closer_look import doctor_report, holder_details
@@ -61,6 +61,12 @@ from .outside import OutsideKernels
 
 class OtherUsers(Protocol):
     """What a JupyterHub adds."""
+
+    pin_timeout: float | None
+    newcomers: Sequence[str]
+
+    @property
+    def line(self) -> SharedLine: ...
 
     def view(self, snapshot: Snapshot) -> State: ...
 
@@ -77,14 +83,17 @@ class Guard:
         other_users: OtherUsers | None = None,
     ) -> None:
         self.settings, self.log, self.emit = settings, log, emit
+        self._other_users = other_users
         #: To be called when the state has changed between two readings.
         self.changed: Signal[[]] = Signal(log)
         tasks = self.tasks = Tasks(log)
         preferences = self._preferences = Preferences(settings)
         registry = self.registry = KernelRegistry(source, preferences, tasks)
         proofs = self._proofs = Proofs(self.changed)
-        offers = KernelOffers(registry, preferences)
-        under_way, tickets = UnderWay(self.changed), Tickets(registry, offers, self.changed)
+        offers = self.offers = KernelOffers(registry, preferences)
+        shared_line = other_users.line if other_users else SharedLine()
+        under_way = UnderWay(self.changed)
+        tickets = Tickets(registry, offers, shared_line, self.changed)
 
         self.tickets, self.encoder = tickets, StateEncoder()
         other_guards = self.other_guards = OtherGuards(self.changed)
@@ -116,7 +125,7 @@ class Guard:
         waits = self.waits = Waits(tickets, registry, monitor, dispatcher, tasks, self._announce)
         self._notes = Notes(registry, self._announce)
         needs = self._needs = TurnNeeds(tickets, waits, self._notes, settings)
-        self._turns = Turns(registry, monitor, dispatcher, tickets, waits, offers, needs, tasks)
+        self.turns = Turns(registry, monitor, dispatcher, tickets, waits, offers, needs, tasks)
         beforehand = Beforehand(registry, monitor, tickets, needs, tasks)
 
         thresholds = Thresholds(settings.warn_below_bytes, settings.warn_below_fraction)
@@ -126,8 +135,14 @@ class Guard:
         self._warnings = StartWarnings(
             registry, monitor, thresholds, preferences, tasks, self._announce
         )
-        self._placement = Placement(
-            registry, monitor, preferences, settings, tasks, self._on_placed
+        self.placement = Placement(
+            registry,
+            monitor,
+            preferences,
+            settings,
+            tasks,
+            self._on_placed,
+            lambda: other_users.newcomers if other_users else (),
         )
         self._explanations = Explanations(
             registry, monitor, self._announce, beforehand.after_failure
@@ -146,7 +161,7 @@ class Guard:
         self.registry.close()
         for kernel in self.monitor.overheard.values():
             kernel.close()
-        self._turns.close()
+        self.turns.close()
         self.tasks.cancel()
         self.monitor.close()
 
@@ -176,7 +191,7 @@ class Guard:
             choices = kernel.choices
         else:
             choices = self.choices_for(origin.notebook) if origin.notebook else Choices()
-        return self._placement.for_launch(origin.mark, choices, origin.inherited)
+        return self.placement.for_launch(origin.mark, choices, origin.inherited)
 
     async def wait(
         self, kernel_id: str, needed_bytes: int, gpu: str | None = None, hold: bool = True
@@ -198,17 +213,14 @@ class Guard:
 
     async def give_way(self, action: Action, request: ActionRequest) -> Outcome:
         """Release or park every kernel on the request's GPUs that may give way."""
-        there = [
-            holder
-            for holder in (await self.state()).holders
-            if holder.kernel and holder.state != "parked" and any(map(holder.is_on, request.gpus))
-        ]
-        # Where none may, the idle ones say why.
-        idle = [holder for holder in there if holder.state == "idle"]
-        chosen = [holder for holder in idle if may_give_way(holder, action)] or idle
-        if there and not chosen:
-            raise RefusedError("busy", "Your notebooks on that GPU are working.")
+        if action == "park" and request.why == "hub_request":
+            request = replace(request, method=self._preferences.imposed_park_method())
+        chosen = chosen_on(await self.state(), action, request)
         return await give_way(self.dispatcher, [(holder, action) for holder in chosen], request)
+
+    def could_give_way(self, gpus: Collection[str]) -> tuple[Literal["release", "park"], ...]:
+        may_consent = "allow_park" not in self._preferences.locked()
+        return helpful_on(self.latest, gpus, may_consent=may_consent) if self.latest else ()
 
     async def answer_for_owner(
         self, gpus: Collection[str], asker: str
@@ -256,14 +268,14 @@ class Guard:
             "warning_seen": bool(standing and standing.seen),
             "muted": choices.muted,
             "pinned": choices.pinned,
-            "grow_on_demand": self._placement.grows_on_demand(choices),
+            "grow_on_demand": self.placement.grows_on_demand(choices),
             "last_peak_bytes": standing and standing.last_peak_bytes,
             "gpus": choices.gpus,
             "allowed_gpus": [gpu.uuid for gpu in allowed],
             "visible_gpus": None if visible is None else [gpu.uuid for gpu in visible],
             "choice_overridden": bool(launch and launch.overrides_choice),
-            "needs_restart": self._placement.needs_restart(kernel),
-            "choice_pending": self._placement.is_pending(kernel),
+            "needs_restart": self.placement.needs_restart(kernel),
+            "choice_pending": self.placement.is_pending(kernel),
         }
 
     async def change_kernel(self, kernel_id: str, changes: dict[str, Any]) -> dict[str, Any]:
@@ -276,7 +288,7 @@ class Guard:
         if copy := changes.pop("saved_as", None):
             await self.registry.copy_choices(kernel, copy)
         if "gpus" in changes:
-            self._placement.check(kernel, changes["gpus"], (await self.monitor.fresh()).state)
+            self.placement.check(kernel, changes["gpus"], (await self.monitor.fresh()).state)
         await self.registry.change_choices(kernel, changes)
         if seen is not None and (standing := self._warnings.by_launch.get(kernel.holder_id)):
             standing.seen = seen
@@ -284,8 +296,8 @@ class Guard:
             diagnosis.dismissed = dismissed
         if kernel.launch and changes.keys() & {"gpus", "grow_on_demand"}:
             if "gpus" in changes:
-                self._placement.choose_again(kernel.launch, changes["gpus"])
-            await self._placement.apply(kernel, patiently=True)
+                self.placement.choose_again(kernel.launch, changes["gpus"])
+            await self.placement.apply(kernel, patiently=True)
             await self.monitor.fresh(background=True)
         self.changed()
         self._announce(kernel.id)
@@ -308,6 +320,8 @@ class Guard:
             "allow_park": self._preferences.in_force("allow_park"),
             "grow_on_demand": self._preferences.in_force("grow_on_demand"),
             "take_turns": self._preferences.in_force("take_turns"),
+            "park_consent": self._preferences.consents_to_parking(),
+            "pin_timeout": self._other_users and self._other_users.pin_timeout,
             "locked": self._preferences.locked(),
             "park_proof": self._proofs.summary(self.latest),
             "idle_policy": self._idle.describe(),
@@ -316,12 +330,18 @@ class Guard:
     async def change_preferences(self, changes: dict[str, bool]) -> dict[str, Any]:
         await self._preferences.change(changes)
         self.changed()
-        if changes.get("allow_park"):
+        if changes.get("allow_park") or changes.get("park_consent"):
             self.tasks.start(self._by_driver.prove())
         if changes.keys() & {"grow_on_demand", "take_turns"}:
-            placing = map(self._placement.apply, self.registry.kernels.values())
-            await asyncio.gather(*placing, *self._turns.apply())
+            await self._apply_preferences()
         return await self.preferences()
+
+    def impose_turns(self, is_on: bool) -> None:
+        """The word of a Hub's admin, which only this server's own setting overrules."""
+        if is_on != self._preferences.hub_takes_turns:
+            self._preferences.hub_takes_turns = is_on
+            self.changed()
+            self.tasks.start(self._apply_preferences())
 
     async def follow_file(self, source: str, target: str | None) -> None:
         """Keep a notebook's choices through a rename, also while it is closed."""
@@ -329,8 +349,13 @@ class Guard:
         with suppress(RefusedError):
             await self._preferences.move(at(source), at(target) if target else None)
 
+    async def _apply_preferences(self) -> None:
+        placing = map(self.placement.apply, self.registry.kernels.values())
+        await asyncio.gather(*placing, *self.turns.apply())
+
     def _on_placed(self, kernel: Kernel) -> None:
         self._warnings.judge_soon(kernel)
+        self.waits.turn_soon()  # A Hub's other users hear of it at a turn.
         self._announce(kernel.id)
 
     def _announce(self, kernel_id: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..units import format_bytes
-from .messages import Request
+from .messages import Deed, Request
 
 ANONYMOUS = "Another user"
 
@@ -14,6 +14,7 @@ _REASONS = {
     "nothing_held": "no longer holds memory there",
     "no_idle_kernel": "has no idle notebook there",
     "not_allowed": "has parking turned off",
+    "pinned": "has pinned that notebook",
 }
 
 
@@ -32,3 +33,8 @@ def describe_answer(request: Request) -> str | None:
         return f"{who} tried to {answer.choice} the memory, but nothing came free."
     verb = "released" if answer.choice == "release" else "parked"
     return f"{who} {verb} {format_bytes(answer.freed_bytes)}."
+
+
+def describe_deed(deed: Deed, *, anonymize: bool) -> str:
+    whose = "another user" if anonymize or deed.user == ANONYMOUS else deed.user
+    return f"{'parked' if deed.way == 'tensors' else 'released'} a notebook of {whose}"

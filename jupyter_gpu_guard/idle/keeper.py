@@ -56,6 +56,8 @@ class IdleKeeper:
             settings.idle_action == "release",
         )
         self._stretches: dict[str, IdleStretch] = {}
+        #: What has been tried for other users, once for each stretch in which a kernel is idle.
+        self._tried: set[tuple[str, datetime | None, Action]] = set()
         monitor.readings.connect(self.on_reading)
 
     def describe(self) -> dict[str, Any] | None:
@@ -88,15 +90,18 @@ class IdleKeeper:
         """Release, or with consent park, the overdue kernels of an owner who has no tab open."""
         if not self._settings.idle_answers_requests or self._settings.idle_dry_run:
             return None
-        holders = [
-            h
-            for h in overdue(state, self._rules, datetime.now(timezone.utc))
-            if any(map(h.is_on, gpus))
-        ]
-        steps: list[tuple[Holder, Action]]
-        steps = [(h, "park" if self._action_for(h) == "park" else "release") for h in holders]
+        holders = overdue(state, self._rules, datetime.now(timezone.utc))
+        self._tried = {one for one in self._tried if any(h.id == one[0] for h in holders)}
+        steps: list[tuple[Holder, Action]] = []
+        for holder in (holder for holder in holders if any(map(holder.is_on, gpus))):
+            action: Action = "park" if self._action_for(holder) == "park" else "release"
+            if (holder.id, holder.idle_since, action) not in self._tried:
+                self._tried.add((holder.id, holder.idle_since, action))
+                steps.append((holder, action))
+        method = self._preferences.imposed_park_method()
         with suppress(RefusedError):
-            outcome = await give_way(self._dispatcher, steps, ActionRequest(asker, "hub_request"))
+            request = ActionRequest(asker, "hub_request", method=method)
+            outcome = await give_way(self._dispatcher, steps, request)
             if freed := outcome.freed_bytes:
                 parks = any(action == "park" for _, action in steps)
                 done = Outcome(freed, f"The idle policy freed {format_bytes(freed)}.")
@@ -107,7 +112,11 @@ class IdleKeeper:
         assert holder.idle_since
         action, grace = self._action_for(holder), self._settings.idle_grace
         request = ActionRequest(
-            _ACTOR, "idle_policy", caches_only=True, idle_since=holder.idle_since
+            _ACTOR,
+            "idle_policy",
+            caches_only=True,
+            method=self._preferences.imposed_park_method(),
+            idle_since=holder.idle_since,
         )
         idle_for = format_duration((now - holder.idle_since).total_seconds())
         facts = f"{holder.label} has held {format_bytes(holder.bytes)} idle for {idle_for}."
@@ -140,4 +149,7 @@ class IdleKeeper:
     def _action_for(self, holder: Holder) -> Action | None:
         """``None`` means to notify only."""
         action = next((one for one in holder.actions if one == self._settings.idle_action), None)
-        return None if action == "park" and not self._preferences.consents_to_parking() else action
+        if action != "park" or self._preferences.consents_to_parking():
+            return action
+        methods = holder.kernel.park_methods if holder.kernel else ()
+        return action if self._preferences.imposed_park_method() in methods else None

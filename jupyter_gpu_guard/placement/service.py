@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -32,6 +32,7 @@ class _Place:
     at: float
     #: The choice was made without a recent reading, since a launch never waits for one.
     provisional: bool
+    of_other_users: Sequence[str]
 
 
 class Placement:
@@ -43,7 +44,10 @@ class Placement:
         settings: GpuGuardSettings,
         tasks: Tasks,
         on_change: Callable[[Kernel], None],
+        of_other_users: Callable[[], Sequence[str]],
     ) -> None:
+        """``of_other_users`` gives the newcomers of the other users of a Hub."""
+        self._of_other_users = of_other_users
         self._monitor = monitor
         self._preferences = preferences
         self._settings = settings
@@ -70,6 +74,17 @@ class Placement:
         if isinstance(choice, list) and not allowed.issuperset(choice):
             raise RefusedError("not_allowed", "That GPU is not one that this kernel may use.")
 
+    def newcomers(self, beside: str | None = None) -> list[str]:
+        """A GPU for each kernel that was just sent there, and has yet to take its share."""
+        now, latest = time.monotonic(), self._monitor.latest
+        holding = {holder.id for holder in latest.state.holders} if latest else set()
+        return [
+            gpu
+            for key, place in self._places.items()
+            if key != beside and key not in holding and now - place.at < _NEWCOMER_SECONDS
+            for gpu in place.gpus or ()
+        ]
+
     def choose_again(self, launch: Launch, choice: GpuChoice) -> None:
         self._place(launch.id, choice, launch.inherited)
 
@@ -91,7 +106,10 @@ class Placement:
         elif event in ("notebook_found", "agent_ready"):
             place = self._places.get(launch.id)
             # Another server may have changed the choice since it was last read.
-            is_doubtful = place and (place.provisional or place.choice != kernel.choices.gpus)
+            now = kernel.choices.gpus, self._of_other_users()
+            is_doubtful = place and (
+                place.provisional or (place.choice, place.of_other_users) != now
+            )
             if event == "notebook_found" or is_doubtful:
                 self.choose_again(launch, kernel.choices.gpus)
             self._tasks.start(
@@ -137,16 +155,11 @@ class Placement:
 
     def _place(self, launch_id: str, choice: GpuChoice, inherited: Mapping[str, str]) -> None:
         assigned = choice == "default" and self._settings.assign_freest_gpu
-        now, latest = time.monotonic(), self._monitor.latest
-        holding = {holder.id for holder in latest.state.holders} if latest else set()
-        newcomers = [
-            gpu
-            for key, place in self._places.items()
-            if key != launch_id and key not in holding and now - place.at < _NEWCOMER_SECONDS
-            for gpu in place.gpus or ()
-        ]
+        others = self._of_other_users()
+        newcomers = [*self.newcomers(beside=launch_id), *others]
         chosen = resolve("freest" if assigned else choice, self._gpus(), inherited, newcomers)
-        self._places[launch_id] = _Place(choice, chosen, now, self._monitor.age > _FRESH_SECONDS)
+        is_provisional = self._monitor.age > _FRESH_SECONDS
+        self._places[launch_id] = _Place(choice, chosen, time.monotonic(), is_provisional, others)
 
     def _variables(
         self, launch_id: str, choices: Choices, inherited: Mapping[str, str]

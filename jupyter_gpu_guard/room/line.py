@@ -94,6 +94,12 @@ class Line:
         return [*others, *filter(None, [self._offer])]
 
     @property
+    def commands(self) -> set[str]:
+        """The ids of the needs of this user's ``run`` and ``queue``."""
+        theirs = (one for one in self._others if one.hub_user == self._hub_user)
+        return {one.need.id for one in theirs if one.need.any_will_do}
+
+    @property
     def others_call_for_room(self) -> bool:
         now = time.monotonic()
         return any(entry.need.calls_for_room and entry.until > now for entry in self._others)

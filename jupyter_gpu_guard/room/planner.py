@@ -53,6 +53,10 @@ class Need:
     asks: dict[str, str] = field(default_factory=dict)
     #: When it was first published, which for a second attempt is later than ``since``.
     asked_at: float = 0
+    #: Its turn in the line that a Hub's users share has not come.
+    held_back: bool = False
+    #: How many needs of other users are before it there.
+    others_ahead: int = 0
 
     @property
     def any_will_do(self) -> bool:
@@ -80,6 +84,11 @@ class Plan:
     reserved: tuple[Need, ...] = ()
     #: Who would give way to make it enough. Only one need on each GPU has steps at a time.
     steps: tuple[Step, ...] = ()
+
+    @property
+    def place(self) -> int | None:
+        """In its GPU's line, from 1."""
+        return None if self.verdict == "never" else len(self.after) + self.need.others_ahead + 1
 
 
 @dataclass(frozen=True)
@@ -262,7 +271,8 @@ class _Ask:
         is_disturbed = self._at_work or (need.needs_quiet and card.reserved)
         is_taken = card.gpu.exclusive and any(holder is not own for _, holder in card.holders)
         room = free if goes_ahead else min(free, card.slack)
-        self.fits = self.size <= max(room, 0) and not (card.is_shut or is_taken or is_disturbed)
+        is_barred = card.is_shut or is_taken or is_disturbed or need.held_back
+        self.fits = self.size <= max(room, 0) and not is_barred
 
     def as_plan(self, verdict: Literal["wait", "never"], steps: tuple[Step, ...] = ()) -> Plan:
         card = self.card

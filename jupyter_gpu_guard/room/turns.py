@@ -14,7 +14,11 @@ from .planner import Means, Need, Plan, plan
 _ACTIONS: tuple[Action, ...] = ("release", "park")
 #: A guard that has not answered a need by then, or repeated its offer, is passed over.
 _ANSWER_SECONDS, _OFFER_SECONDS = 2, 6
-_SHARE_OF_HOST_RAM = 0.5
+SHARE_OF_HOST_RAM = 0.5
+
+#: ``coming``: holders give way, or are about to say whether they will. ``behind``: it waits for
+#: work to end. ``hopeless``: nothing that happens by itself would help.
+Outlook = Literal["coming", "behind", "hopeless"]
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,11 @@ class Offer:
 
 @dataclass(frozen=True)
 class Decision:
-    #: ``coming``: holders give way, or are about to say whether they will. ``behind``: it waits
-    #: for work to end. ``hopeless``: nothing that happens by itself would help.
-    outlook: Literal["coming", "behind", "hopeless"]
+    outlook: Outlook
     #: ``None`` leaves standing those that have been asked for.
     steps: tuple[Step, ...] | None = ()
+    #: What other users of a Hub have done for it, as in "parked a notebook of bob".
+    deeds: tuple[str, ...] = ()
 
     @property
     def asks(self) -> dict[str, str]:
@@ -66,9 +70,14 @@ class Turn:
 
     def decide(self, own: Container[str]) -> dict[str, Decision]:
         """For those of these needs that wait. Only its owner decides for a need."""
+        return self.decide_from(self.plans(own), own)
+
+    def plans(self, own: Container[str]) -> list[Plan]:
         served = {need.id for need in self._needs if need.id in own or need.asks}
         means = Means(_ACTIONS, served, host_bytes=self._host_bytes_for)
-        plans = (one for one in plan(self._state, self._needs, means) if one.need.ready)
+        return [one for one in plan(self._state, self._needs, means) if one.need.ready]
+
+    def decide_from(self, plans: Sequence[Plan], own: Container[str]) -> dict[str, Decision]:
         estimates = (need for need in self._needs if need.kind == "estimate")
         return {
             **{one.need.id: self._for_need(one) for one in plans if one.need.id in own},
@@ -143,7 +152,7 @@ class Turn:
         """A kernel that is about to resume does not count, or two could never change places."""
         total, available = self._host_bytes
         parked = sum(size for key, size in self._parked.items() if key != need.holder_id)
-        return min(_SHARE_OF_HOST_RAM * total - parked, available)
+        return min(SHARE_OF_HOST_RAM * total - parked, available)
 
     def _gpus_of(self, need: Need) -> list[Gpu]:
         readable = self._state.gpus if self._state.status == "ok" else ()

@@ -43,11 +43,12 @@ def needed_bytes(plan: Plan) -> int:
 
 
 def _describe_place(plan: Plan) -> str:
-    if plan.verdict == "never":
+    if plan.place is None:
         return "That much cannot come free."
-    if not plan.after:
+    if plan.place == 1:
         return "You are next."
-    return f"You are number {len(plan.after) + 1} in line, after {plan.after[-1].label}."
+    after = "" if plan.need.others_ahead else f", after {plan.after[-1].label}"
+    return f"You are number {plan.place} in line{after}."
 
 
 def _describe_obstacle(plan: Plan) -> str:
@@ -65,6 +66,8 @@ def _describe_obstacle(plan: Plan) -> str:
         first = plan.reserved[0]
         doing = {"restore": "is resuming", "notebook": "is running"}.get(first.kind)
         return f"{first.label} {doing or 'has just started'}"
+    if plan.need.others_ahead:
+        return "Another user goes first"
     return f"GPU {plan.gpu.index} has {format_bytes(plan.gpu.free_bytes)} free"
 
 
@@ -80,7 +83,7 @@ def as_waiter(plan: Plan) -> Waiter:
         size,
         gpu=plan.gpu.uuid if plan.gpu else None,
         shortfall_bytes=plan.shortfall,
-        place=None if plan.verdict == "never" else len(plan.after) + 1,
+        place=plan.place,
         holders=tuple(holder.id for holder in plan.holders),
         summary=f"Waiting for {format_bytes(size)}. {describe_wait(plan)}",
     )
@@ -104,8 +107,7 @@ def as_finding(plan: Plan, state: State, now: datetime) -> Finding:
     evidence += [
         f"{format_bytes(one.sizes[gpu.uuid])} is reserved for {one.label}." for one in plan.reserved
     ]
-    is_next = plan.verdict != "never" and not plan.after
-    place = [] if is_next and not need.ready else [_describe_place(plan)]
+    place = [] if plan.place == 1 and not need.ready else [_describe_place(plan)]
     opening = f"It needs {wanted}{' to resume' if resuming else ''}{free}."
     if waits_for_quiet(plan):
         why = "The driver's restore cannot try again, so it waits while other work is on the GPU."

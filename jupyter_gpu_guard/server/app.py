@@ -34,7 +34,7 @@ class GpuGuard(GpuGuardSettings, ExtensionApp):
             from ..hub.client.neighbours import Neighbours
             from ..hub.client.reporter import HubClient  # Its dependencies come with JupyterHub.
 
-            neighbours = Neighbours(self.hub_service_url)
+            neighbours = Neighbours(self)
             self._guard = Guard(self._kernels, self, self.log, self._emit, neighbours)
             self.settings["gpu_guard_hub"] = HubClient(self._guard, neighbours)
         else:

@@ -413,7 +413,9 @@ Preferences:
     allow_park: { type: boolean }
     grow_on_demand: { type: boolean }
     take_turns: { type: boolean }
-    locked: { $ref: '#/Texts', description: Those that the server's settings fix }
+    park_consent: { type: boolean, description: 'The owner lets the driver park kernels unasked. On a Hub, the setting `allow_park` does not stand for it' }
+    pin_timeout: { type: [number, 'null'], description: Idle seconds after which a pin no longer keeps memory from a Hub's other users }
+    locked: { $ref: '#/Texts', description: Those that the server's settings or the Hub fix }
     park_proof:
       description: Whether parking a disposable process worked with this driver and these GPUs
       enum: [untested, testing, passed, failed]
@@ -432,6 +434,7 @@ PreferencesChange:
     allow_park: { type: boolean }
     grow_on_demand: { type: boolean }
     take_turns: { type: boolean }
+    park_consent: { type: boolean, description: 'Like `allow_park`, but on a Hub it can be taken back while that is locked' }
 
 JournalEntry:
   description: Also sent as the Jupyter event `urn:jupyter-gpu-guard:action:v1`
@@ -450,6 +453,7 @@ JournalEntry:
     paths: { $ref: '#/Texts', description: The kernel's notebooks }
     actor: { type: string, description: Who asked }
     why: { enum: [request, cell, idle_policy, hub_request, turn] }
+    other_user: { type: boolean, description: 'It was for another user of the Hub, whom `actor` names' }
     freed_bytes: { $ref: '#/Size' }
     message: { type: string }
 
@@ -465,6 +469,7 @@ MemoryRequest:
     note: { type: string }
     answer: { enum: [release, park, keep, null] }
     message: { $ref: '#/Text', description: What came of the answer }
+    choices: { type: array, items: { enum: [release, park, keep] }, description: 'For its owner, the answers that would give something back now, and `keep`' }
 Answer:
   type: object
   required: [answer]

@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ..attribution.survey import Snapshot
@@ -84,12 +84,16 @@ class TurnNeeds:
 
     def _on_turn(self, snapshot: Snapshot) -> None:
         tickets, decisions = self._tickets, {}
-        if tickets.all and tickets.offers.take_turns:
-            host, needs = host_memory(), tickets.needs(snapshot)
+        # Nobody gives way for a test of parking.
+        own = {t.id for t in tickets.all if t.launch or t.kind == "notebook"}
+        referred = own | tickets.line.commands if tickets.offers.take_turns else own
+        line = [replace(n, held_back=False) for n in (tickets.needs(snapshot) if referred else ())]
+        if own and tickets.offers.take_turns:
+            host = host_memory()
             sizes = host.total_bytes, host.bytes_for_parks
-            turn = Turn(snapshot.state, snapshot.clock, needs, tickets.line.offers, sizes)
-            # Nobody gives way for a test of parking.
-            decisions = turn.decide({t.id for t in tickets.all if t.launch or t.kind == "notebook"})
+            turn = Turn(snapshot.state, snapshot.clock, line, tickets.line.offers, sizes)
+            decisions = turn.decide(own)
+        decisions = tickets.shared_line.decide(snapshot.state, line, referred, decisions)
         for ticket in tickets.all:
             decision = decisions.get(ticket.id, Decision("behind"))
             self._follow(ticket, decision, snapshot)
@@ -107,8 +111,9 @@ class TurnNeeds:
         if decision.steps is not None and decision.asks != ticket.asks:
             ticket.asks = decision.asks
             self._waits.turn_soon()
+        if ticket.is_served or decision.deeds:
+            self._notes.expect(ticket, decision)
         if ticket.is_served:
-            self._notes.expect(ticket, decision.steps or ())
             self.glance_soon()
         else:
             self._notes.settle(ticket, snapshot.state)

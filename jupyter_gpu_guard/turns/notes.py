@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from weakref import WeakKeyDictionary
@@ -13,6 +13,7 @@ from ..kernels.launch import Event, Launch
 from ..kernels.registry import KernelRegistry
 from ..model import State
 from ..room.giving_way import Step
+from ..room.turns import Decision
 from ..units import format_duration
 from ..waiting.tickets import Ticket
 
@@ -28,12 +29,17 @@ class _Note:
     seconds: float = 0
 
 
+@dataclass
+class _Expected:
+    began: float = field(default_factory=time.monotonic)
+    steps: dict[str, Step] = field(default_factory=dict)
+    of_other_users: tuple[str, ...] = ()
+
+
 class Notes:
     def __init__(self, registry: KernelRegistry, announce: Callable[[str], None]) -> None:
         self._announce = announce
-        self._expected: WeakKeyDictionary[Ticket, tuple[float, dict[str, Step]]] = (
-            WeakKeyDictionary()
-        )
+        self._expected: WeakKeyDictionary[Ticket, _Expected] = WeakKeyDictionary()
         self._notes: WeakKeyDictionary[Launch, _Note] = WeakKeyDictionary()
         registry.events.connect(self._on_event)
 
@@ -45,14 +51,16 @@ class Notes:
         message = f"{deeds[0].upper()}{deeds[1:]} to make room, {note.seconds:.1f} s."
         return {"message": message, "source": note.source}
 
-    def expect(self, ticket: Ticket, steps: Iterable[Step]) -> None:
-        _, expected = self._expected.setdefault(ticket, (time.monotonic(), {}))
-        expected.update((step.holder.id, step) for step in steps)
+    def expect(self, ticket: Ticket, decision: Decision) -> None:
+        expected = self._expected.setdefault(ticket, _Expected())
+        expected.steps.update((step.holder.id, step) for step in decision.steps or ())
+        expected.of_other_users += decision.deeds
 
     def settle(self, ticket: Ticket, state: State) -> None:
         """Note those that were asked and now hold less."""
-        began, expected = self._expected.pop(ticket, (0, {}))
-        done = [step for step in expected.values() if _holds_less(step, state)]
+        expected = self._expected.pop(ticket, _Expected())
+        done = {key: _deed(s) for key, s in expected.steps.items() if _holds_less(s, state)}
+        done |= {deed: deed for deed in expected.of_other_users}
         if not (done and (launch := ticket.launch)):
             return
         cells = launch.cells
@@ -61,8 +69,8 @@ class Notes:
             note = self._notes[launch] = _Note(
                 number, cells.last_source if cells.has_entered else None
             )
-        note.deeds.update((step.holder.id, _deed(step)) for step in done)
-        note.seconds += time.monotonic() - began
+        note.deeds.update(done)
+        note.seconds += time.monotonic() - expected.began
         self._announce(launch.root.name or "")
 
     def _on_event(self, kernel: Kernel, launch: Launch, event: Event) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from weakref import WeakKeyDictionary
 
-from ..allowed import as_if_not_held, is_spared, with_actions
+from ..allowed import as_if_not_held, is_spared, minding_pin, with_actions
 from ..attribution.survey import Snapshot
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Event, Launch
@@ -59,19 +59,25 @@ class KernelOffers:
             return None
         if not is_wanted:
             return Offer()
-        state, launches = snapshot.state, [launch for _, launch in self._registry.launches()]
-        holders = ((launch, state.holder(launch.id)) for launch in launches)
-        return Offer(
-            tuple(self._as_offered(launch, holder, state) for launch, holder in holders if holder),
-            {one.id: size for one in launches if (size := self._record(one).parked_bytes)},
-            snapshot.clock,
-            snapshot.clock,
+        holders = self.holders(snapshot.state)
+        return Offer(holders, self.parked_bytes(), snapshot.clock, snapshot.clock)
+
+    def holders(self, state: State, pin_timeout: float | None = None) -> tuple[Holder, ...]:
+        """Their actions are those that they would take unasked."""
+        found = ((launch, state.holder(launch.id)) for _, launch in self._registry.launches())
+        return tuple(
+            self._as_offered(launch, minding_pin(holder, pin_timeout), state)
+            for launch, holder in found
+            if holder
         )
 
-    def is_ready(self, launch: Launch, way: str, state: State) -> bool:
+    def parked_bytes(self) -> dict[str, int]:
+        launches = (launch for _, launch in self._registry.launches())
+        return {one.id: size for one in launches if (size := self._record(one).parked_bytes)}
+
+    def is_ready(self, launch: Launch, holder: Holder, way: str, state: State) -> bool:
         """Whether it may give way like that now."""
-        holder = state.holder(launch.id)
-        if holder is None or holder.state != "idle" or way not in self._ways(launch, holder, state):
+        if holder.state != "idle" or way not in self._ways(launch, holder, state):
             return False
         return way == "release" or self._unused_seconds(launch) > _BETWEEN_CELLS_SECONDS
 

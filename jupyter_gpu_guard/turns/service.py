@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from weakref import WeakSet
 
 from ..actions.dispatcher import Dispatcher
 from ..actions.request import ActionRequest
 from ..agent import NATIVE_PART
+from ..allowed import minding_pin
 from ..attribution.survey import Snapshot
 from ..concurrency import Tasks, in_thread
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Event, Launch
 from ..kernels.registry import KernelRegistry
-from ..model import Action, GoneError, Holder, ParkMethodName, RefusedError
+from ..model import Action, GoneError, Holder, ParkMethodName, RefusedError, State
 from ..monitor.monitor import Monitor
 from ..room.giving_way import Step
-from ..room.planner import Need
 from ..waiting.service import Waits
 from ..waiting.tickets import Tickets
 from .allocations import Allocations
@@ -48,6 +49,7 @@ class Turns:
         tasks: Tasks,
     ) -> None:
         self._registry = registry
+        self._monitor = monitor
         self._dispatcher = dispatcher
         self._tickets = tickets
         self._waits = waits
@@ -73,7 +75,7 @@ class Turns:
             if launch.agent.is_ready and is_on != (launch in self._taking_turns):
                 (self._taking_turns.add if is_on else self._taking_turns.discard)(launch)
                 changes.append(self._tasks.start(self._switch(launch, is_on)))
-        if self._offers.takes_part and (self._listening is None or self._listening.done()):
+        if self._listens and (self._listening is None or self._listening.done()):
             self._listening = self._tasks.start(self._listen())
         return changes
 
@@ -95,32 +97,46 @@ class Turns:
             else:
                 await launch.agent.ask("stop_taking_turns")
 
+    @property
+    def _listens(self) -> bool:
+        """On a Hub, a server without kernels still passes on the needs of commands."""
+        return self._offers.takes_part or self._tickets.shared_line.take_turns
+
     async def _listen(self) -> None:
         """For the needs of the user's other servers and commands."""
-        while self._offers.takes_part:
-            if await in_thread(partial(self._tickets.line.pause, _PAUSE_SECONDS, _GLANCE_SECONDS)):
+        line = self._tickets.line
+        while self._listens:
+            if await in_thread(partial(line.pause, _PAUSE_SECONDS, _GLANCE_SECONDS)):
+                if not self._monitor.latest and await in_thread(line.look):
+                    await self._monitor.recent(background=True)
                 self._waits.turn_soon()
 
     def _on_turn(self, snapshot: Snapshot) -> None:
         if not (self._offers.take_turns and self._tickets.room_is_called_for):
             return
-        state, launches = snapshot.state, {one.id: one for _, one in self._registry.launches()}
         for need in self._tickets.needs(snapshot):
             for holder_id, way in need.asks.items():
-                launch, holder = launches.get(holder_id), state.holder(holder_id)
-                if not (launch and holder) or launch in self._giving_way:
-                    continue
-                if self._offers.is_ready(launch, way, state):
-                    self._giving_way.add(launch)
-                    self._tasks.start(self._give_way(launch, holder, way, need))
-                else:
-                    self._offers.note_unready(launch)
-                    self._needs.glance_soon()
+                self.ask(holder_id, way, snapshot.state, ActionRequest(need.label))
 
-    async def _give_way(self, launch: Launch, holder: Holder, way: str, need: Need) -> None:
+    def ask(self, holder_id: str, way: str, state: State, request: ActionRequest) -> None:
+        """Have a kernel give way, if it is one of this guard's and may."""
+        launch = next((one for _, one in self._registry.launches() if one.id == holder_id), None)
+        holder = state.holder(holder_id)
+        if not (launch and holder) or launch in self._giving_way:
+            return
+        if self._offers.is_ready(launch, minding_pin(holder, request.pin_timeout), way, state):
+            self._giving_way.add(launch)
+            self._tasks.start(self._give_way(launch, holder, way, request))
+        else:
+            self._offers.note_unready(launch)
+            self._needs.glance_soon()
+
+    async def _give_way(
+        self, launch: Launch, holder: Holder, way: str, request: ActionRequest
+    ) -> None:
         action, method = _WAYS[way]
-        request = ActionRequest(
-            need.label, "turn", caches_only=True, method=method, idle_since=holder.idle_since
+        request = replace(
+            request, why="turn", caches_only=True, method=method, idle_since=holder.idle_since
         )
         reason = None
         try:

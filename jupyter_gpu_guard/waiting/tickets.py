@@ -22,6 +22,7 @@ from ..room.line import Line
 from ..room.planner import Kind, Need, Plan, plan
 from ..room.turns import Offer
 from ..room.wording import as_finding, as_waiter, waits_for_quiet
+from .shared_line import SharedLine
 
 
 @dataclass(eq=False)
@@ -78,9 +79,14 @@ class Offers(Protocol):
 
 class Tickets:
     def __init__(
-        self, registry: KernelRegistry, offers: Offers, changed: Callable[[], None]
+        self,
+        registry: KernelRegistry,
+        offers: Offers,
+        shared_line: SharedLine,
+        changed: Callable[[], None],
     ) -> None:
         self.offers = offers
+        self.shared_line = shared_line
         self.line = Line()
         self.all: list[Ticket] = []
         self._registry = registry
@@ -108,7 +114,8 @@ class Tickets:
         """By a need of this guard's, or by another's that its kernels may give way to."""
         if any(ticket.ready and not self.is_granted(ticket) for ticket in self.all):
             return True
-        return self.line.others_call_for_room and self.offers.take_turns
+        others_call = self.line.others_call_for_room or self.shared_line.is_called_for
+        return others_call and self.offers.take_turns
 
     async def turn(self, snapshot: Snapshot) -> None:
         offer = self.offers.offer(snapshot, is_wanted=self.room_is_called_for)
@@ -171,7 +178,9 @@ class Tickets:
         )
 
     def _own(self, state: State) -> list[Need]:
-        return [ticket.need(state) for ticket in self.all]
+        # A person's Resume is used from the start, and does not wait for the Hub's word.
+        amend = self.shared_line.amend
+        return [one.need(state) if one.used else amend(one.need(state)) for one in self.all]
 
 
 def _unable_to_resume(holder: Holder, restore: Plan | None, state: State) -> Holder:

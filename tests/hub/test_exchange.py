@@ -4,35 +4,13 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from hub.reports import gpu, holding, report
-from jupyter_gpu_guard.hub.messages import Answer, Ask, Report
+from hub.exchanges import Service
+from hub.reports import gpu, holding
+from jupyter_gpu_guard.hub.messages import Answer
 from jupyter_gpu_guard.hub.service import mailbox
-from jupyter_gpu_guard.hub.service.exchange import Exchange
-from jupyter_gpu_guard.hub.service.ledger import MAX_SERVERS_PER_USER, REPORT_BURST, Ledger
-from jupyter_gpu_guard.hub.service.overview import take_overview
+from jupyter_gpu_guard.hub.service.ledger import MAX_SERVERS_PER_USER, REPORT_BURST
 from jupyter_gpu_guard.model import GoneError, RefusedError
 from jupyter_gpu_guard.units import GIB
-
-GPUS = [gpu("GPU-a", used_gib=10)]
-
-
-class Service:
-    """An exchange with a clock that the test moves."""
-
-    def __init__(self, path, **options):
-        self.now = 0
-        self.exchange = Exchange(Ledger(lambda: self.now), mailbox.Mailbox(path), **options)
-
-    def report(self, user, *holdings, gpus=GPUS, **fields):
-        return self.exchange.report(user, Report(**report(gpus, holdings, **fields)))
-
-    def ask(self, asker, position=0, note=""):
-        neighbour = self.report(asker).neighbours[position]
-        self.exchange.ask(asker, Ask(neighbour=neighbour.id, gpus=["GPU-a"], note=note))
-
-    def overview(self):
-        self.exchange.expire()
-        return take_overview(self.exchange.ledger, None)
 
 
 @pytest.fixture

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from urllib.parse import urlencode, urljoin
 
-from tornado.httpclient import HTTPClientError
+from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.simple_httpclient import SimpleAsyncHTTPClient
+from tornado.websocket import WebSocketClientConnection, WebSocketClosedError, websocket_connect
 
 from ...model import GoneError, RefusedError
-from ..messages import Answer, Ask, Message, News, Report
+from ..messages import Answer, Ask, Message, News, Report, Standing
 
 TIMEOUT_SECONDS = 10
 GOODBYE_TIMEOUT_SECONDS = 1
+#: Keeps a quiet connection open through proxies, and finds one that has died.
+_PING_SECONDS = 45
+
+
+def server_name() -> str:
+    return os.environ.get("JUPYTERHUB_SERVER_NAME", "")
 
 
 class UnavailableError(RefusedError):
@@ -25,6 +33,7 @@ class Connection:
     def __init__(self, service_url: str) -> None:
         self._api_url = urljoin(service_url.rstrip("/") + "/", "api/v1/")
         self._headers = {"Authorization": f"token {os.environ.get('JUPYTERHUB_API_TOKEN', '')}"}
+        self._query = urlencode({"server": server_name()})
         # Its own, so that a slow service cannot fill the queue of the server's shared client.
         self._client = SimpleAsyncHTTPClient(force_instance=True)
 
@@ -37,9 +46,19 @@ class Connection:
     async def answer(self, request_id: str, answer: Answer) -> None:
         await self._call("POST", f"requests/{request_id}", answer)
 
-    async def withdraw(self, server: str) -> None:
-        path = f"report?{urlencode({'server': server})}"
-        await self._call("DELETE", path, patience=GOODBYE_TIMEOUT_SECONDS)
+    async def withdraw(self) -> None:
+        await self._call("DELETE", f"report?{self._query}", patience=GOODBYE_TIMEOUT_SECONDS)
+
+    async def join_line(self) -> WebSocketClientConnection:
+        url = f"ws{self._api_url.removeprefix('http')}line?{self._query}"
+        request = HTTPRequest(url, headers=dict(self._headers), request_timeout=TIMEOUT_SECONDS)
+        return await websocket_connect(request, ping_interval=_PING_SECONDS)
+
+    def tell(self, socket: WebSocketClientConnection, standing: Standing) -> None:
+        """Whoever reads from the socket hears that it has closed."""
+        with suppress(WebSocketClosedError):
+            sending = socket.write_message(standing.model_dump_json())
+            sending.add_done_callback(lambda sent: sent.cancelled() or sent.exception())
 
     def close(self) -> None:
         self._client.close()

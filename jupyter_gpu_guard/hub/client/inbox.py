@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 
 from ...actions.request import ActionRequest
 from ...guard import Guard
-from ...model import GoneError, Outcome, RefusedError
+from ...model import GoneError, Outcome, RefusedError, State
+from ...units import NOTICEABLE_BYTES
 from ..messages import Answer, Choice, News, Request
 from ..wording import ANONYMOUS, describe_answer
+from .neighbours import Neighbours
 from .report import holdings_of
 
 
@@ -27,14 +28,17 @@ class MemoryRequest:
     note: str
     answer: Choice | None
     message: str | None
+    #: The answers that would give something back now, and "keep".
+    choices: tuple[Choice, ...]
 
 
 class Inbox:
-    def __init__(self, guard: Guard, on_answer: Callable[[], None]) -> None:
+    def __init__(self, guard: Guard, neighbours: Neighbours) -> None:
         self._guard = guard
-        self._on_answer = on_answer
+        self._neighbours = neighbours
         self._open: dict[str, Request] = {}
         self._outgoing: tuple[Request, ...] = ()
+        self._announced: object = ([], [])
         self._received = asyncio.Event()
         self._answering = asyncio.Lock()
         # Kept until the service has them, so that no request is carried out twice.
@@ -47,9 +51,10 @@ class Inbox:
         return [self._shown(request, "owner") for request in self._outgoing]
 
     def receive(self, news: News) -> None:
-        still_open = {r.id: r for r in news.incoming if r.id not in self.undelivered}
-        if (still_open, news.outgoing) != (self._open, self._outgoing):
-            self._open, self._outgoing = still_open, news.outgoing
+        self._open = {r.id: r for r in news.incoming if r.id not in self.undelivered}
+        self._outgoing = news.outgoing
+        if (shown := (self.incoming(), self.outgoing())) != self._announced:
+            self._announced = shown
             self._guard.emit("requests", {})
         self._received.set()
 
@@ -63,6 +68,8 @@ class Inbox:
                 self._settle(request, Answer(choice=choice))
                 return Outcome(0, "You keep the memory.")
             outcome = await self._guard.give_way(choice, ActionRequest(actor, gpus=request.gpus))
+            if outcome.freed_bytes == 0:
+                raise RefusedError("nothing_freed", f"{outcome.message} The request stays open.")
             for other in list(self._open.values()):
                 if other.relief is None and set(other.gpus) <= set(request.gpus):
                     self._settle(other, Answer(choice=choice, freed_bytes=outcome.freed_bytes))
@@ -90,26 +97,45 @@ class Inbox:
         if not any(holding.gpu in request.gpus for holding in holdings_of(state)):
             return Answer(choice="release", automatic=True, reason="nothing_held")
         if request.relief is None:
+            if freed := self._freed_since(request, state):
+                return freed
             asker = self._shown(request, "asker").asker
             if (answered := await guard.answer_for_owner(request.gpus, asker)) is None:
                 return None
             choice, outcome = answered
         else:
             choice = request.relief
-            action = ActionRequest(actor=request.asker, why="hub_request", gpus=request.gpus)
+            action = ActionRequest(
+                request.asker,
+                "hub_request",
+                gpus=request.gpus,
+                pin_timeout=self._neighbours.pin_timeout,
+            )
             try:
                 outcome = await guard.give_way(choice, action)
             except RefusedError as refusal:
                 return Answer(choice="keep", automatic=True, reason=refusal.reason)
         return Answer(choice=choice, automatic=True, freed_bytes=outcome.freed_bytes)
 
+    def _freed_since(self, request: Request, state: State) -> Answer | None:
+        """Most of what was asked for has been given back in another way."""
+        there = [holding for holding in holdings_of(state) if holding.gpu in request.gpus]
+        if not request.idle_bytes or any(holding.bytes is None for holding in there):
+            return None
+        freed = request.held_bytes - sum(holding.bytes or 0 for holding in there)
+        if freed < max(request.idle_bytes / 2, NOTICEABLE_BYTES):
+            return None
+        return Answer(choice="release", automatic=True, freed_bytes=freed)
+
     def _settle(self, request: Request, answer: Answer) -> None:
         self._open.pop(request.id, None)
         self.undelivered[request.id] = answer
         self._guard.emit("requests", {})
-        self._on_answer()
+        self._neighbours.report_now.set()
 
     def _shown(self, request: Request, other_party: str) -> MemoryRequest:
+        is_incoming = other_party == "asker"
+        helpful = self._guard.could_give_way(request.gpus) if is_incoming else ()
         if self._guard.settings.anonymize_users:
             request = request.model_copy(update={other_party: ANONYMOUS})
         return MemoryRequest(
@@ -121,4 +147,5 @@ class Inbox:
             note=request.note,
             answer=request.answer.choice if request.answer else None,
             message=describe_answer(request),
+            choices=(*helpful, "keep") if is_incoming else (),
         )

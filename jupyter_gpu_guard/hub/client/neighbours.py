@@ -13,24 +13,34 @@ from dataclasses import replace
 from ...actions.request import Order
 from ...attribution.survey import Snapshot, biggest_first
 from ...model import Gpu, Holder, Outcome, RefusedError, State, Usage
+from ...settings import GpuGuardSettings
 from ...units import format_bytes
-from ..messages import Ask, Neighbour, overall_state
+from ..messages import Ask, Neighbour, Request, mostly_idle_since, overall_state
 from ..wording import ANONYMOUS
 from .connection import Connection
+from .line import HubLine
 
 
 class Neighbours:
     """The other users on this server's GPUs, as the service last told of them."""
 
-    def __init__(self, service_url: str) -> None:
-        self.connection = Connection(service_url)
+    def __init__(self, settings: GpuGuardSettings) -> None:
+        self.connection = Connection(settings.hub_service_url)
+        self.line = HubLine(anonymize=settings.anonymize_users)
+        self.pin_timeout: float | None = None
+        #: A GPU for each user who has just sent a kernel there.
+        self.newcomers: Sequence[str] = ()
         self.known: tuple[Neighbour, ...] = ()
+        #: This user's requests that have no answer yet.
+        self.asked: Sequence[Request] = ()
         self.budget_bytes: int | None = None
         #: Set when the service has something new for this server, or is owed something.
         self.report_now = asyncio.Event()
 
     def view(self, snapshot: Snapshot) -> State:
-        return replace(with_neighbours(snapshot.state, self.known), budget_bytes=self.budget_bytes)
+        state = with_neighbours(snapshot.state, self.known)
+        holders = tuple(map(self._with_request, state.holders)) if self.asked else state.holders
+        return replace(state, holders=holders, budget_bytes=self.budget_bytes)
 
     async def ask(self, order: Order) -> Outcome:
         holder = order.holder
@@ -41,6 +51,15 @@ class Neighbours:
         await self.connection.ask(Ask(neighbour=neighbour.id, gpus=gpus, note=note))
         self.report_now.set()
         return Outcome(None, f"{holder.label} has been asked. You will see the answer here.")
+
+    def _with_request(self, holder: Holder) -> Holder:
+        neighbour = neighbour_behind(holder, self.known)
+        is_asked = neighbour and any(
+            neighbour.id == request.neighbour or neighbour.user == request.owner
+            for request in self.asked
+            if any(map(holder.is_on, request.gpus))
+        )
+        return replace(holder, progress="Asked, with no answer yet.") if is_asked else holder
 
 
 def with_neighbours(state: State, neighbours: Sequence[Neighbour]) -> State:
@@ -135,7 +154,7 @@ def _holder_for(neighbour: Neighbour, usage: list[Usage]) -> Holder:
 def _with_activity(holder: Holder, neighbour: Neighbour) -> Holder:
     shares = [share for share in neighbour.shares if holder.is_on(share.gpu)]
     state = overall_state(share.state for share in shares)
-    idle_since = max((share.idle_since for share in shares if share.idle_since), default=None)
+    idle_since = mostly_idle_since((share.idle_since, share.idle_bytes) for share in shares)
     if idle_since is None:
         return holder if state == "unknown" else replace(holder, state=state)
     if state == "idle":

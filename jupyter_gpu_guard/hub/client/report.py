@@ -2,8 +2,25 @@
 
 from __future__ import annotations
 
+from datetime import datetime, timezone
+
+from ...guard import Guard
 from ...model import State
-from ..messages import MAX_GPUS, MAX_HOLDINGS, MAX_PIDS, GpuReport, Holding
+from ..messages import MAX_GPUS, MAX_HOLDINGS, MAX_PIDS, GpuReport, Holding, Report
+from .connection import server_name
+
+
+def report_of(guard: Guard) -> Report:
+    """From the latest reading."""
+    state, now = guard.latest or State("unavailable"), datetime.now(timezone.utc)
+    return Report(
+        server=server_name(),
+        node=guard.settings.hub_node_name,
+        interval_seconds=guard.settings.hub_report_interval,
+        age_seconds=max((now - (state.stale_since or guard.latest_at or now)).total_seconds(), 0),
+        gpus=gpus_of(state),
+        holdings=holdings_of(state),
+    )
 
 
 def gpus_of(state: State) -> tuple[GpuReport, ...]:

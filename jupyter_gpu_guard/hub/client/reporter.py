@@ -2,36 +2,39 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
-from datetime import datetime, timezone
 
 from ...concurrency import Tasks, is_set_within
 from ...guard import Guard
-from ...model import GoneError, RefusedError, State
-from ..messages import Neighbour, News, Report
+from ...model import GoneError, RefusedError
+from ..messages import Neighbour, News
 from .inbox import Inbox
 from .neighbours import Neighbours
-from .report import gpus_of, holdings_of
+from .report import holdings_of, report_of
+from .standing import LineClient
+
+#: However seldom it reports, a server soon finds a service that has come back.
+_RETRY_SECONDS = 5
 
 
 class HubClient:
     def __init__(self, guard: Guard, neighbours: Neighbours) -> None:
         self._guard = guard
-        self._server = os.environ.get("JUPYTERHUB_SERVER_NAME", "")
         self._neighbours = neighbours
         self._connection = neighbours.connection
         self._tasks = Tasks(guard.log)
-        self.inbox = Inbox(guard, neighbours.report_now.set)
+        self._line = LineClient(guard, neighbours, neighbours.report_now.set)
+        self.inbox = Inbox(guard, neighbours)
 
     def start(self) -> None:
         self._tasks.start(self._keep_reporting())
+        self._tasks.start(self._line.keep_connected())
         self._tasks.start(self.inbox.attend())
 
     async def stop(self) -> None:
         self._tasks.cancel()
         with suppress(RefusedError, GoneError):
-            await self._connection.withdraw(self._server)
+            await self._connection.withdraw()
         self._connection.close()
 
     async def _keep_reporting(self) -> None:
@@ -49,8 +52,9 @@ class HubClient:
                 if failing:
                     log.info("Reporting GPU use to the Hub again.")
                 failing = False
+            interval = self._guard.settings.hub_report_interval
             await is_set_within(
-                self._neighbours.report_now, self._guard.settings.hub_report_interval
+                self._neighbours.report_now, min(interval, _RETRY_SECONDS) if failing else interval
             )
 
     async def _report(self) -> None:
@@ -59,30 +63,19 @@ class HubClient:
                 with suppress(GoneError):
                     await self._connection.answer(request_id, answer)
                 del self.inbox.undelivered[request_id]
-        self._receive(await self._connection.report(await self._compose()))
-
-    async def _compose(self) -> Report:
         guard = self._guard
         # A server without kernels leaves the driver alone, unless a job of its user lives on.
         if guard.has_kernels or (guard.latest and holdings_of(guard.latest)):
             await guard.state(background=True)
-        state = guard.latest or State("unavailable")
-        now = datetime.now(timezone.utc)
-        return Report(
-            server=self._server,
-            node=guard.settings.hub_node_name,
-            interval_seconds=guard.settings.hub_report_interval,
-            age_seconds=max(
-                (now - (state.stale_since or guard.latest_at or now)).total_seconds(), 0
-            ),
-            gpus=gpus_of(state),
-            holdings=holdings_of(state),
-        )
+        news = await self._connection.report(report_of(guard))
+        self._receive(news)
+        self._line.receive(news)
 
     def _receive(self, news: News) -> None:
         neighbours = news.neighbours
         if self._guard.settings.anonymize_users:
             neighbours = tuple(each.model_copy(update={"user": None}) for each in neighbours)
+        self._neighbours.asked = [request for request in news.outgoing if not request.answer]
         self._know(neighbours, news.budget_bytes)
         self.inbox.receive(news)
 

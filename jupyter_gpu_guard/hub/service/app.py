@@ -6,6 +6,8 @@ import asyncio
 import gc
 import logging
 import secrets
+import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,12 +15,16 @@ from urllib.parse import urlsplit
 from jupyterhub.services.auth import HubOAuth, HubOAuthCallbackHandler
 from tornado import web
 
+from ...model import RefusedError
 from ..messages import MAX_BODY_BYTES
 from .exchange import Exchange
 from .handlers import AnswerHandler, AskHandler, MetricsHandler, ReportHandler
-from .pages import AdminHandler, HomeHandler, RoomHandler
+from .line_socket import LineHandler
+from .pages import AdminHandler, HomeHandler, RoomHandler, UsageHandler
+from .usage import Usage
 
-EXPIRY_INTERVAL_SECONDS = 2
+EXPIRY_INTERVAL_SECONDS = 1
+SAVE_INTERVAL_SECONDS = 60
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +32,10 @@ _ROUTES = {
     "?": HomeHandler,
     "room": RoomHandler,
     "admin": AdminHandler,
+    r"usage\.csv": UsageHandler,
     "metrics": MetricsHandler,
     "api/v1/report": ReportHandler,
+    "api/v1/line": LineHandler,
     "api/v1/requests": AskHandler,
     "api/v1/requests/([0-9a-f]+)": AnswerHandler,
 }
@@ -46,6 +54,7 @@ async def serve(exchange: Exchange, url: str, ip: str | None) -> None:
         cookie_secret=secrets.token_bytes(),
         xsrf_cookies=True,
         log_function=_log_failure,
+        websocket_max_message_size=MAX_BODY_BYTES,
     )
     address = urlsplit(url)
     application.listen(
@@ -57,9 +66,35 @@ async def serve(exchange: Exchange, url: str, ip: str | None) -> None:
     # Reports keep the collector busy, and JupyterHub's imports would double each of its pauses.
     gc.freeze()
     log.info("Serving %s", url)
+    if exchange.mailbox.problem:
+        log.error("%s", exchange.mailbox.problem)
+    work = asyncio.gather(
+        exchange.lines.run(), _keep_expiring(exchange), _keep_saving(exchange.usage)
+    )
+    for number in (signal.SIGINT, signal.SIGTERM):  # How JupyterHub stops its services.
+        asyncio.get_running_loop().add_signal_handler(number, work.cancel)
+    with suppress(asyncio.CancelledError):
+        await work
+    with suppress(RefusedError):
+        await exchange.usage.save()
+
+
+async def _keep_expiring(exchange: Exchange) -> None:
     while True:
         await asyncio.sleep(EXPIRY_INTERVAL_SECONDS)
         exchange.expire()
+
+
+async def _keep_saving(usage: Usage) -> None:
+    logged = None
+    while True:
+        try:
+            await usage.save()
+            logged = None
+        except RefusedError as refusal:
+            if refusal.message != logged:
+                log.error("%s", logged := refusal.message)
+        await asyncio.sleep(SAVE_INTERVAL_SECONDS)
 
 
 def _log_failure(handler: web.RequestHandler) -> None:

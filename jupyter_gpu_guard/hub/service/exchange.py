@@ -7,26 +7,40 @@ import hashlib
 import secrets
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 
 from ...model import GoneError, RefusedError
-from ..messages import Ask, Neighbour, News, Relief, Report, Request
+from ..messages import Ask, Neighbour, News, Relief, Report, Request, Standing
 from ..wording import ANONYMOUS
 from .ledger import Ledger
+from .line import Lines, Seat
 from .mailbox import Mailbox
 from .overview import Overview, take_overview
+from .usage import Usage
 
 
 @dataclass(frozen=True)
-class Exchange:
-    ledger: Ledger
-    mailbox: Mailbox
+class Terms:
+    """What the admin has chosen. ``add_service`` describes each."""
+
     budget_bytes: int | None = None
     anonymize_users: bool = False
-    _alias_key: bytes = field(default_factory=secrets.token_bytes, repr=False)
+    take_turns: bool = False
+    pin_timeout: float | None = None
+
+
+class Exchange:
+    def __init__(self, ledger: Ledger, mailbox: Mailbox, usage: Usage, terms: Terms) -> None:
+        self.ledger = ledger
+        self.mailbox = mailbox
+        self.usage = usage
+        self.terms = terms
+        self.lines = Lines(ledger, self.is_over_budget, anonymize=terms.anonymize_users)
+        self._alias_key = secrets.token_bytes()
 
     def report(self, user: str, report: Report) -> News:
-        self.ledger.file(user, report)
+        self._file(user, report)
         shares = defaultdict(list)
         for uuid in dict.fromkeys(gpu.uuid for gpu in report.gpus):
             for other, share in self.ledger.shares_on(uuid).items():
@@ -37,7 +51,7 @@ class Exchange:
             neighbours=tuple(
                 Neighbour(
                     id=self._alias(other),
-                    user=None if self.anonymize_users else other,
+                    user=None if self.terms.anonymize_users else other,
                     shares=tuple(theirs),
                 )
                 for other, theirs in shares.items()
@@ -52,36 +66,66 @@ class Exchange:
                 for request in requests
                 if request.asker == user and request.relief is None
             ),
-            budget_bytes=self.budget_bytes,
+            budget_bytes=self.terms.budget_bytes,
+            keeps_line=True,
+            take_turns=self.terms.take_turns,
+            pin_timeout=self.terms.pin_timeout,
         )
+
+    def stand(self, seat: Seat, standing: Standing) -> None:
+        self._file(seat.user, standing.report.model_copy(update={"server": seat.server}))
+        self.lines.hear(seat, standing)
+
+    def withdraw(self, user: str, server: str) -> None:
+        """The server has stopped, and its kernels with it."""
+        self.ledger.withdraw(user, server)
+        self.usage.note(user, self.ledger)
+        with suppress(RefusedError):  # They lapse by themselves.
+            self.mailbox.close_for(user, server)
+
+    def is_over_budget(self, user: str) -> bool:
+        budget = self.terms.budget_bytes
+        return budget is not None and self.ledger.held_by(user) > budget
 
     def ask(self, asker: str, ask: Ask) -> None:
         users = {user for gpu in ask.gpus for user in self.ledger.shares_on(gpu)} - {asker}
         owner = next((user for user in users if self._alias(user) == ask.neighbour), None)
         if owner is None:
             raise GoneError("That user holds nothing there any more.")
-        gpus = self._idle_gpus(owner, ask.gpus)
-        self.mailbox.send(asker, owner, self.ledger.server_to_ask(owner, gpus), gpus, ask.note)
+        self._send(asker, owner, ask.gpus, note=ask.note)
 
     def demand(self, admin: str, owner: str, gpu: str, relief: Relief) -> None:
         """Have the owner's server release or park its idle kernels on a GPU."""
-        gpus = self._idle_gpus(owner, [gpu])
-        self.mailbox.send(admin, owner, self.ledger.server_to_ask(owner, gpus), gpus, relief=relief)
+        self._send(admin, owner, [gpu], relief=relief)
 
     async def overview(self) -> Overview:
         """In a thread: on a large Hub it takes long enough to hold reports up."""
-        return await asyncio.to_thread(take_overview, self.ledger.copy(), self.budget_bytes)
+        return await asyncio.to_thread(take_overview, self.ledger.copy(), self.terms.budget_bytes)
 
     def expire(self) -> None:
-        self.ledger.expire()
+        for silent in self.ledger.expire():
+            self.withdraw(silent.user, silent.report.server)
         self.mailbox.expire()
+        self.lines.expire()
 
-    def _idle_gpus(self, owner: str, among: Sequence[str]) -> tuple[str, ...]:
+    def _file(self, user: str, report: Report) -> None:
+        self.ledger.file(user, report)
+        self.usage.note(user, self.ledger)
+
+    def _send(
+        self,
+        asker: str,
+        owner: str,
+        gpus: Sequence[str],
+        note: str = "",
+        relief: Relief | None = None,
+    ) -> None:
         shares = self.ledger.shares_of(owner).values()
-        gpus = tuple(share.gpu for share in shares if share.gpu in among and share.idle_since)
-        if not gpus:
+        idle = [share for share in shares if share.gpu in gpus and share.idle_since]
+        if not idle:
             raise RefusedError("busy", "None of that user's memory there is idle now.")
-        return gpus
+        server = self.ledger.server_to_ask(owner, [share.gpu for share in idle])
+        self.mailbox.send(asker, owner, server, idle, note, relief)
 
     def _alias(self, user: str) -> str:
         """An id that cannot be traced to the name by trying names."""
@@ -89,6 +133,8 @@ class Exchange:
 
     def _as_seen_by(self, user: str, request: Request) -> Request:
         hidden = {"server": ""}
-        if self.anonymize_users and request.relief is None:
+        if request.asker == user:
+            hidden["neighbour"] = self._alias(request.owner)
+        if self.terms.anonymize_users and request.relief is None:
             hidden["owner" if request.asker == user else "asker"] = ANONYMOUS
         return request.model_copy(update=hidden)

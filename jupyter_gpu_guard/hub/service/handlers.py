@@ -98,7 +98,7 @@ class ReportHandler(UserApiHandler):
         self.finish(news.model_dump_json())
 
     def delete(self) -> None:
-        self.exchange.ledger.withdraw(self.user, self.get_query_argument("server", "", strip=False))
+        self.exchange.withdraw(self.user, self.get_query_argument("server", "", strip=False))
         self.set_status(204)
 
 
@@ -118,6 +118,8 @@ class MetricsHandler(ApiHandler):
     async def get(self) -> None:
         if not (self.is_admin or "read:metrics" in self.current_user["scopes"]):
             raise web.HTTPError(403, "Metrics need the scope read:metrics.")
-        collector = OverviewCollector(await self.exchange.overview(), self.exchange.budget_bytes)
+        collector = OverviewCollector(
+            await self.exchange.overview(), self.exchange.terms.budget_bytes
+        )
         self.set_header("Content-Type", CONTENT_TYPE_LATEST)
         self.finish(await asyncio.to_thread(generate_latest, collector))

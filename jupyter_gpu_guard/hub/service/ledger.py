@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...model import RefusedError
-from ..messages import MAX_PIDS, Holding, Report, Share, overall_state
+from ..messages import MAX_PIDS, Holding, Report, Share, mostly_idle_since, overall_state
 
 MAX_SERVERS_PER_USER = 16
 REPORT_BURST = 30
@@ -31,6 +31,13 @@ class Filing:
     def patience(self) -> float:
         """How long its figures count as current: two reports may be lost."""
         return 3 * self.report.interval_seconds + 5
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it says what its user holds now. A server without kernels reads nothing."""
+        holdings = self.report.holdings
+        is_sized = all(holding.bytes is not None for holding in holdings)
+        return is_sized and (not holdings or self.report.age_seconds <= self.patience)
 
 
 class Ledger:
@@ -67,13 +74,14 @@ class Ledger:
             self._filings.pop(user, None)
         self._index(user)
 
-    def expire(self) -> None:
-        """Forget the servers that have stopped reporting."""
+    def expire(self) -> list[Filing]:
+        """Forget the servers that have stopped reporting, and return their last reports."""
         now = self.clock()
-        for filing in list(self.filings()):
-            if now - filing.at > filing.patience:
-                self.withdraw(filing.user, filing.report.server)
+        silent = [filing for filing in self.filings() if now - filing.at > filing.patience]
+        for filing in silent:
+            self.withdraw(filing.user, filing.report.server)
         self._rested_at = {user: at for user, at in self._rested_at.items() if at > now}
+        return silent
 
     def filings(self) -> Iterator[Filing]:
         for filings in self._filings.values():
@@ -94,6 +102,20 @@ class Ledger:
     def shares_on(self, gpu: str) -> dict[str, Share]:
         """One GPU's shares, by user."""
         return self._shares_by_gpu.get(gpu, {})
+
+    def held_by(self, user: str) -> int:
+        return sum(share.bytes or 0 for share in self.shares_of(user).values())
+
+    def filings_of(self, user: str) -> dict[str, Filing]:
+        """By server."""
+        return self._filings.get(user, {})
+
+    def used_as_seen_by(self, user: str, gpu: str) -> int:
+        for filing in sorted(self.filings_of(user).values(), key=lambda filing: -filing.at):
+            for reported in filing.report.gpus:
+                if reported.uuid == gpu:
+                    return reported.used_bytes or 0
+        return 0
 
     def server_to_ask(self, user: str, gpus: Sequence[str]) -> str:
         """Of a user's servers, the one whose idle kernels hold most on these GPUs."""
@@ -141,6 +163,6 @@ def _share(gpu: str, holdings: list[Holding]) -> Share:
         basis="unknown" if not sizes else "driver" if exact else "lower_bound",
         state=overall_state(holding.state for holding in holdings),
         idle_bytes=sum(holding.bytes or 0 for holding in idle),
-        idle_since=max((h.idle_since for h in idle if h.idle_since), default=None),
+        idle_since=mostly_idle_since((h.idle_since, h.bytes or 0) for h in idle),
         pids=tuple(pid for holding in holdings for pid in holding.pids)[:MAX_PIDS],
     )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import secrets
 from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 from ... import storage
 from ...model import GoneError, RefusedError
 from ...units import format_duration
-from ..messages import Answer, Relief, Request
+from ..messages import Answer, Relief, Request, Share
 
 LIFETIME = timedelta(hours=24)
 PAUSE_BETWEEN_ASKS = timedelta(minutes=10)
@@ -28,10 +29,9 @@ _REQUESTS = TypeAdapter(tuple[Request, ...])
 class Mailbox:
     def __init__(self, path: Path) -> None:
         self._path = path
-        try:
-            self._hold(_REQUESTS.validate_python(storage.load(path).get("requests", ())))
-        except ValidationError:
-            raise storage.unreadable(path, "it does not hold requests") from None
+        #: Why the file cannot be read. It is then left as it is, and no request is taken.
+        self.problem: RefusedError | None = None
+        self._load()
 
     def involving(self, user: str) -> list[Request]:
         """The requests from and to a user, oldest first."""
@@ -42,23 +42,27 @@ class Mailbox:
         asker: str,
         owner: str,
         server: str,
-        gpus: tuple[str, ...],
+        shares: Sequence[Share],
         note: str = "",
         relief: Relief | None = None,
     ) -> Request:
+        if self.problem and self._load():
+            raise RefusedError("storage", "The Hub's admin has to repair the file of requests.")
         request = Request(
             id=secrets.token_hex(8),
             at=datetime.now(timezone.utc),
             asker=asker,
             owner=owner,
             server=server,
-            gpus=gpus,
+            gpus=tuple(share.gpu for share in shares),
             note=note,
             relief=relief,
+            held_bytes=sum(share.bytes or 0 for share in shares),
+            idle_bytes=sum(share.idle_bytes for share in shares),
         )
         earlier = [other for other in self.involving(asker) if other.asker == asker]
         waiting = (r for r in earlier if (r.owner, r.relief, r.answer) == (owner, relief, None))
-        if any(set(other.gpus) & set(gpus) for other in waiting):
+        if any(set(other.gpus) & set(request.gpus) for other in waiting):
             raise RefusedError("already_asked", "Your last request has no answer yet.")
         if relief is None:
             _check_pace(request, [other for other in earlier if other.relief is None])
@@ -73,13 +77,35 @@ class Mailbox:
                 return
         raise GoneError("There is no such open request.")
 
+    def close_for(self, owner: str, server: str) -> None:
+        """Answer for a server that has stopped."""
+        gone = Answer(choice="release", automatic=True, reason="nothing_held")
+        for request in self.involving(owner):
+            if (request.owner, request.server, request.answer) == (owner, server, None):
+                self.answer(owner, request.id, gone)
+
     def expire(self) -> None:
         cutoff = datetime.now(timezone.utc) - LIFETIME
         if self.requests and self.requests[0].at < cutoff:
             self._hold(tuple(request for request in self.requests if request.at >= cutoff))
 
+    def _load(self) -> RefusedError | None:
+        requests: tuple[Request, ...] = ()
+        try:
+            requests = _REQUESTS.validate_python(storage.load(self._path).get("requests", ()))
+            self.problem = None
+        except ValidationError:
+            self.problem = storage.unreadable(self._path, "it does not hold requests")
+        except RefusedError as refusal:
+            self.problem = refusal
+        self._hold(requests)
+        return self.problem
+
     def _store(self, requests: tuple[Request, ...]) -> None:
-        storage.save(self._path, {"requests": _REQUESTS.dump_python(requests, mode="json")})
+        storage.save(
+            self._path,
+            {"requests": _REQUESTS.dump_python(requests, mode="json", exclude_none=True)},
+        )
         self._hold(requests)
 
     def _hold(self, requests: tuple[Request, ...]) -> None:

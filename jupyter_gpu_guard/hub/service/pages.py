@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -20,13 +21,15 @@ from ...units import format_bytes, format_duration
 from ..messages import Relief, Share
 from ..wording import describe_answer
 from .handlers import ServiceHandler
-from .overview import SharedGpu, UserTotal
+from .overview import Overview, SharedGpu, UserTotal
+from .usage_views import as_csv, take_charts
 
 # A page stays quick on any Hub. Search reaches the rest.
 MAX_ROWS = 100
 MAX_ROWS_PER_USER = 16
 MAX_NODES = 24
 MAX_REQUESTS = 10
+CHARTED_DAYS = ("7", "30", "90", "365")
 
 _templates = jinja2.Environment(
     loader=jinja2.ChoiceLoader(
@@ -42,6 +45,7 @@ _templates.filters.update(
     duration=format_duration,
     elapsed=lambda since: format_duration((datetime.now(timezone.utc) - since).total_seconds()),
     answer=describe_answer,
+    amount=lambda number: f"{number:,.0f}" if number >= 100 else f"{number:.1f}",
 )
 
 
@@ -55,12 +59,24 @@ class Row:
     share: Share
 
 
+@dataclass(frozen=True)
+class Waiting:
+    """One need in one GPU's line."""
+
+    user: str
+    gpu: SharedGpu
+    place: int
+    bytes: int
+    seconds: float
+    over_budget: bool
+
+
 _NEVER = datetime.max.replace(tzinfo=timezone.utc)
 _ORDERS: dict[str, Callable[[Row], Any]] = {
     "user": lambda row: row.user,
     "gpu": lambda row: (row.gpu.node, row.gpu.index),
     "held": lambda row: -(row.share.bytes or 0),
-    "idle": lambda row: -row.share.idle_bytes,
+    "idle": lambda row: (-row.total.idle_bytes, row.user, -row.share.idle_bytes),
     "since": lambda row: row.share.idle_since or _NEVER,
     "total": lambda row: (-row.total.bytes, row.user),
 }
@@ -80,6 +96,18 @@ class PageHandler(ServiceHandler):
     def search(self) -> str:
         return self.get_query_argument("q", "")
 
+    def waiting(self, overview: Overview) -> list[Waiting]:
+        exchange, gpus = self.exchange, {gpu.uuid: gpu for gpu in overview.gpus}
+        rows, places = [], Counter[str]()
+        for entry in exchange.lines.waiting():
+            seconds = exchange.ledger.clock() - entry.joined_at
+            is_over = exchange.is_over_budget(entry.user)
+            for uuid in entry.claim.sizes.keys() & gpus.keys():
+                places[uuid] += 1
+                size = entry.claim.sizes[uuid]
+                rows.append(Waiting(entry.user, gpus[uuid], places[uuid], size, seconds, is_over))
+        return sorted(rows, key=lambda row: (row.gpu.node, row.gpu.index, row.place))
+
     def context(self) -> dict[str, Any]:
         """What our templates need, and JupyterHub's ``page.html`` that they extend."""
         hub_url = self.hub_auth.hub_host + self.hub_auth.hub_prefix
@@ -91,7 +119,7 @@ class PageHandler(ServiceHandler):
             "service_url": self.hub_auth.base_url,
             "xsrf_token": self.xsrf_token.decode(),
             "search": self.search,
-            "budget_bytes": self.exchange.budget_bytes,
+            "budget_bytes": self.exchange.terms.budget_bytes,
         }
         if self.current_user:
             name = self.current_user["name"]
@@ -132,15 +160,31 @@ class RoomHandler(PageHandler):
             node_count=len(nodes),
             total=overview.users.get(user),
             own=[(gpu, gpu.shares[user]) for gpu in overview.gpus if user in gpu.shares],
+            waiting=[row for row in self.waiting(overview) if row.user == user],
         )
 
 
-class AdminHandler(PageHandler):
+class AdminOnlyHandler(PageHandler):
     async def prepare(self) -> None:
         await super().prepare()
         if self.current_user and not self.is_admin:
             raise web.HTTPError(403, "This page is for admins.")
 
+
+class UsageHandler(AdminOnlyHandler):
+    @web.authenticated
+    async def get(self) -> None:
+        try:
+            await self.exchange.usage.save()
+            table = await asyncio.to_thread(as_csv, self.exchange.usage)
+        except RefusedError as refusal:
+            raise web.HTTPError(503, refusal.message) from None
+        self.set_header("Content-Type", "text/csv; charset=utf-8")
+        self.set_header("Content-Disposition", 'attachment; filename="usage.csv"')
+        self.finish(table)
+
+
+class AdminHandler(AdminOnlyHandler):
     @web.authenticated
     async def get(self) -> None:
         await self._show()
@@ -164,7 +208,16 @@ class AdminHandler(PageHandler):
         if sort not in _ORDERS:
             raise web.HTTPError(400, f"Sort by one of: {', '.join(_ORDERS)}.")
         reverse = bool(self.get_query_argument("reverse", ""))
+        days = self.get_query_argument("days", "30")
+        if days not in CHARTED_DAYS:
+            raise web.HTTPError(400, f"The days can be: {', '.join(CHARTED_DAYS)}.")
+        history = await self._history(int(days))
         overview = await self.exchange.overview()
+        waiting = [
+            row
+            for row in self.waiting(overview)
+            if self.matches(row.user, row.gpu.node, row.gpu.name, row.gpu.uuid)
+        ]
         rows = [
             Row(user, overview.users[user], gpu, share)
             for gpu in overview.gpus
@@ -192,7 +245,22 @@ class AdminHandler(PageHandler):
             sort=sort,
             reverse=reverse,
             refusal=refusal,
+            waiting=waiting[:MAX_ROWS],
+            waiting_count=len(waiting),
+            requests_problem=self.exchange.mailbox.problem,
+            days=days,
+            charted_days=CHARTED_DAYS,
+            **history,
         )
+
+    async def _history(self, days: int) -> dict[str, Any]:
+        usage = self.exchange.usage
+        try:
+            await usage.save()
+            charts = await asyncio.to_thread(take_charts, usage, days, self.matches)
+        except RefusedError as refusal:
+            return {"history_problem": refusal.message}
+        return {"charts": charts, "kept_days": usage.kept_days}
 
 
 def _fair_sample(rows: list[Row]) -> Iterator[Row]:

@@ -15,5 +15,6 @@ properties:
   paths: { type: array, items: { type: string } }
   actor: { type: string }
   why: { type: string }
+  other_user: { type: boolean }
   freed_bytes: { type: [integer, 'null'] }
   message: { type: string }

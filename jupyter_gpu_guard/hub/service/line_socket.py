@@ -1,0 +1,58 @@
+"""The WebSocket over which a server stands in the line."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+
+from pydantic import ValidationError
+from tornado.websocket import WebSocketClosedError, WebSocketHandler
+
+from ...model import RefusedError
+from ..messages import Directions, Standing
+from .handlers import UserApiHandler
+from .line import Seat
+
+#: Nothing is read from a server for this long after each of its messages.
+_PAUSE_SECONDS = 0.02
+_POLICY_VIOLATION = 1008
+
+
+class LineHandler(UserApiHandler, WebSocketHandler):
+    _seat: Seat | None = None
+
+    async def prepare(self) -> None:
+        await super().prepare()
+        self._server = self.get_query_argument("server", "", strip=False)
+        if self._server not in self.exchange.ledger.filings_of(self.user):
+            raise RefusedError("not_reporting", "A server reports before it joins the line.")
+
+    def open(self, *args: str, **kwargs: str) -> None:
+        self.set_nodelay(True)
+        self._seat = self.exchange.lines.connect(self.user, self._server, self._send)
+
+    async def on_message(self, message: str | bytes) -> None:
+        try:
+            # From the cache, so that a token that is revoked ends this connection too.
+            token = self.hub_auth.get_token(self)
+            if not await self.hub_auth.user_for_token(token, sync=False):
+                raise RefusedError("revoked", "The token is no longer valid.")
+            if self._seat:
+                self.exchange.stand(self._seat, Standing.model_validate_json(message))
+        except (ValidationError, RefusedError):
+            self.close(_POLICY_VIOLATION)
+        await asyncio.sleep(_PAUSE_SECONDS)
+
+    def on_close(self) -> None:
+        seat, self._seat = self._seat, None
+        if seat:
+            self.exchange.lines.disconnect(seat)
+
+    def _send(self, directions: Directions | None) -> None:
+        if directions is None:  # The same server has connected again.
+            self._seat = None
+            self.close()
+            return
+        with suppress(WebSocketClosedError):
+            sending = self.write_message(directions.model_dump_json())
+            sending.add_done_callback(lambda sent: sent.cancelled() or sent.exception())
