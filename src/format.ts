@@ -49,7 +49,10 @@ export function formatGpu(gpu: Gpu, trans: TranslationBundle): string {
 
 /** The time from a moment of the server's to its `now`. */
 export function formatSince(moment: string, now: number, trans: TranslationBundle): string {
-  const seconds = Math.max(0, Math.floor((now - Date.parse(moment)) / 1000));
+  return formatDuration(Math.max(0, Math.floor((now - Date.parse(moment)) / 1000)), trans);
+}
+
+export function formatDuration(seconds: number, trans: TranslationBundle): string {
   if (seconds < 60) {
     return trans.__('%1 s', seconds);
   }

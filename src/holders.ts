@@ -109,7 +109,7 @@ export function suggestedActions(
     // Only a look inside an outside kernel tells whether it can be parked.
     park: beyondRelease === null ? inTheWay && !!holder.kernel : beyondRelease >= NOTICEABLE_BYTES,
     resume: true,
-    ask: true,
+    ask: !holder.progress,
     restart: (inTheWay && holder.usage.length > 0) || holder.state === 'lost',
     end: inTheWay
   };

@@ -24,7 +24,8 @@ export function notify(
 ): string {
   const readAll = {
     label: trans.__('Read All'),
-    callback: () => {
+    callback: (event: MouseEvent) => {
+      event.preventDefault(); // Or the notification would close, with its other buttons.
       void showDialog({
         title: trans.__('GPU Guard'),
         body: message,

@@ -1,10 +1,12 @@
 import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
+import { PageConfig } from '@jupyterlab/coreutils';
 import { ITranslator } from '@jupyterlab/translation';
 import { cleaningIcon } from '@jupyterlab/ui-components';
 import type { ReadonlyPartialJSONObject as Args } from '@lumino/coreutils';
 
 import type { Holder } from '../api/types';
 import { CommandIDs } from '../commands';
+import { formatDuration } from '../format';
 import { offeredActions } from '../holders';
 import { createHost } from '../host';
 import { attempt, notify } from '../notify';
@@ -102,9 +104,15 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
     commands.addCommand(CommandIDs.pin, {
       label: args =>
         args.holder ? trans.__('Keep When Idle') : trans.__('Keep This Kernel When Idle'),
-      caption: trans.__(
-        'Pin it, so that nothing releases, parks or shuts it down unless you name it.'
-      ),
+      caption: () => {
+        const seconds = model.preferences?.pin_timeout ?? null;
+        return seconds === null
+          ? trans.__('Pin it, so that nothing releases, parks or shuts it down unless you name it.')
+          : trans.__(
+              'Pin it. On this Hub, it still gives way to other users once it has been idle for %1.',
+              formatDuration(seconds, trans)
+            );
+      },
       isEnabled: args => !!holderOf(args)?.kernel,
       isToggled: args => !!holderOf(args)?.kernel?.pinned,
       execute: async args => {
@@ -119,11 +127,14 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
 
     commands.addCommand(CommandIDs.allowPark, {
       label: trans.__("Allow the Driver's Parking (Experimental)"),
-      isEnabled: () => model.preferences?.locked.includes('allow_park') === false,
-      isToggled: () => !!model.preferences?.allow_park,
+      // A Hub's admin can allow it, but the consent to being parked unasked is the user's.
+      isEnabled: () =>
+        model.preferences?.locked.includes('allow_park') === false ||
+        (!!model.preferences?.allow_park && !!PageConfig.getOption('hubUser')),
+      isToggled: () => !!model.preferences?.park_consent,
       execute: () =>
-        model.preferences?.allow_park
-          ? attempt(model.changePreferences({ allow_park: false }), trans)
+        model.preferences?.park_consent
+          ? attempt(model.changePreferences({ park_consent: false }), trans)
           : askToAllowPark(host)
     });
   }

@@ -14,7 +14,7 @@ export async function askToAllowPark(host: IHost, occasion?: string): Promise<bo
     return false;
   }
   // The user may have agreed in another tab.
-  if (model.preferences?.allow_park && !model.preferences.idle_policy?.needs_consent) {
+  if (model.preferences?.park_consent) {
     return true;
   }
   const { button } = await ask({

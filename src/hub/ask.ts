@@ -4,10 +4,13 @@ import { actionCommand } from '../commands';
 import type { IHost } from '../host';
 import { attempt, notify } from '../notify';
 
+const LONGEST_NOTE = 200;
+
 export function addAskCommand({ commands, model, trans }: IHost): void {
   const askable = (id: unknown) => {
     const holder = model.holder(id as string);
-    return holder?.actions.includes('ask') && !model.isActingOn(holder.id) ? holder : undefined;
+    const isOpen = holder?.actions.includes('ask') && !holder.progress;
+    return holder && isOpen && !model.isActingOn(holder.id) ? holder : undefined;
   };
 
   commands.addCommand(actionCommand('ask'), {
@@ -22,9 +25,12 @@ export function addAskCommand({ commands, model, trans }: IHost): void {
       }
       const { value: note } = await InputDialog.getText({
         title: trans.__('Ask %1 for GPU Memory', holder.label),
-        label: trans.__('They can release it, park it or keep it. Add a note if you like:'),
+        label: trans.__(
+          'They can release it, park it or keep it. Add a note if you like, of up to %1 characters:',
+          LONGEST_NOTE
+        ),
         okLabel: trans.__('Ask'),
-        pattern: '.{0,200}'
+        pattern: `.{0,${LONGEST_NOTE}}`
       });
       if (note === null) {
         return false;

@@ -1,10 +1,13 @@
 import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ITranslator } from '@jupyterlab/translation';
+import type { SidePanel } from '@jupyterlab/ui-components';
 
 import { createHost } from '../host';
-import { IGpuGuard } from '../tokens';
+import { IGpuGuard, IGpuGuardPanel } from '../tokens';
 import { addAskCommand } from './ask';
-import { RequestNotices } from './requests';
+import { RequestNotices } from './notices';
+import { Requests } from './requests';
+import { showInPanel } from './section';
 
 const REQUESTS_EVENT = 'urn:jupyter-gpu-guard:requests:v1';
 
@@ -13,12 +16,17 @@ export const requestsPlugin: JupyterFrontEndPlugin<void> = {
   description: 'Lets the users of a JupyterHub ask each other for GPU memory.',
   autoStart: true,
   requires: [IGpuGuard, ITranslator],
-  activate: (app, model: IGpuGuard, translator: ITranslator) => {
+  optional: [IGpuGuardPanel],
+  activate: (app, model: IGpuGuard, translator: ITranslator, panel: SidePanel | null) => {
     const host = createHost(app, model, translator);
     addAskCommand(host);
 
-    const notices = new RequestNotices(host);
-    const refresh = () => void app.restored.then(() => notices.refresh());
+    const requests = new Requests(host);
+    new RequestNotices(host, requests);
+    if (panel) {
+      showInPanel(host, requests, panel);
+    }
+    const refresh = () => void app.restored.then(() => requests.refresh());
     app.serviceManager.events.stream.connect((_, event) => {
       if (event.schema_id === REQUESTS_EVENT) {
         refresh();

@@ -8,8 +8,8 @@ const MOST_NAMED = 3;
 /** What a server without accounts calls each browser and each command of its one user. */
 const ANONYMOUS = /^[0-9a-f]{32}$/;
 
-export function isUnrequested({ why }: JournalEntry): boolean {
-  return why === 'idle_policy' || why === 'hub_request';
+export function isUnrequested({ why, other_user, result }: JournalEntry): boolean {
+  return why === 'idle_policy' || why === 'hub_request' || (!!other_user && result === 'done');
 }
 
 export function describeWhy(
