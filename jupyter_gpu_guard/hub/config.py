@@ -65,7 +65,8 @@ def add_service(
         raise ValueError(f"pin_timeout is a number of seconds, or None, and not {pin_timeout!r}.")
     if type(usage_days) is not int or not 1 <= usage_days <= MOST_USAGE_DAYS:
         raise ValueError(f"usage_days is from 1 to {MOST_USAGE_DAYS}, and not {usage_days!r}.")
-    values = {"ip": ip, "budget": budget, "pin-timeout": pin_timeout, "usage-days": usage_days}
+    values = {"ip": ip, "budget": budget, "pin-timeout": pin_timeout}
+    values["usage-days"] = None if usage_days == USAGE_DAYS else usage_days
     flags = {"anonymize-users": anonymize_users, "take-turns": take_turns}
     command = [sys.executable, "-m", "jupyter_gpu_guard", "hub"]
     command += [f"--{name}={value}" for name, value in values.items() if value is not None]

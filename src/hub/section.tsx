@@ -51,7 +51,7 @@ export function showInPanel(host: IHost, requests: Requests, panel: SidePanel): 
       const view = new View(host, () =>
         requests.incoming.map(one => <Request key={one.id} request={one} requests={requests} />)
       ).follow(requests.changed);
-      section = new Section(panel, host.trans.__('Requests'), view, { share: 1 });
+      section = new Section(panel, host.trans.__('Requests'), view);
       section.expand();
     }
   });

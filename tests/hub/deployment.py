@@ -1,8 +1,6 @@
-"""A real JupyterHub, started from the example's configuration, over two simulated nodes.
+"""A real JupyterHub, started from the example's configuration, over two simulated nodes."""
 
-`python -m hub.deployment` runs one for the browser tests until its input is closed.
-"""
-
+import html
 import json
 import os
 import re
@@ -17,17 +15,19 @@ from pathlib import Path
 
 import psutil
 import requests
+from gpu.simulated.kernelspec import frameworks_python, kernelspec
+from gpu.simulated.libraries import built_for
 from prometheus_client.parser import text_string_to_metric_families
 from support.client import Client
 from support.waiting import eventually
 
-from hub import stories
-from hub.accounts import CAN_ADD_USERS, PublicPython, unix_user
+from hub.accounts import PublicPython, unix_user
 from hub.reports import gpu, report
 from jupyter_gpu_guard.simulator import Simulator
 from jupyter_gpu_guard.units import GIB
 
 REPOSITORY = Path(__file__).parents[2]
+PROXY = REPOSITORY / "node_modules" / ".bin" / "configurable-http-proxy"
 NODES = {"node-1": [11 * GIB], "node-2": [24 * GIB, 24 * GIB]}
 ROLES = {
     "owner": "node-1",
@@ -50,6 +50,10 @@ def xsrf_token(page):
     return re.search(r'data-xsrf="(.*?)"', page.text)[1]
 
 
+def text_of(markup):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+
+
 class Hub:
     """Users go by their roles. ``names`` has their names, which are unique for Unix users."""
 
@@ -61,7 +65,7 @@ class Hub:
         self.url = f"http://127.0.0.1:{self.ports['public']}/prefix/"
         self.service_url = f"{self.url}services/gpu-guard/"
         self.tokens = {name: secrets.token_hex() for name in ("tests", "prometheus")}
-        self.process = None
+        self.process = self.public = None
 
     @property
     def log(self):
@@ -104,6 +108,35 @@ class Hub:
         self.auth(role)
         return Client(f"{self.url}user/{self.names[role]}/", self.tokens[role])
 
+    def home(self, role):
+        return self.directory / "home" / self.names[role]
+
+    def offer_real_pytorch(self, role):
+        """As the kernel `real` of a user whose server has started."""
+        python = frameworks_python()
+        spec = kernelspec(python)
+        if self.public:  # Its own interpreter may be out of the user's reach.
+            (packages,) = python.parents[1].glob("lib/python*/site-packages")
+            libraries, packages = built_for(packages).name, self.public.expose(packages)
+            spec["argv"][0] = str(self.public.executable)
+            spec["env"] = {
+                "LD_LIBRARY_PATH": f"{packages / libraries}:${{LD_LIBRARY_PATH}}",
+                "PYTHONPATH": str(packages),
+            }
+        directory = self.home(role) / ".ipython" / "kernels" / "real"
+        directory.mkdir(parents=True)
+        (directory / "kernel.json").write_text(json.dumps(spec))
+        if self.public:
+            shutil.chown(directory.parents[1], self.names[role])
+
+    def table(self, name, query=""):
+        """The rows of a table on the admin's page, as text."""
+        page = self.service("admin", "GET", f"admin?{query}").text
+        table = re.search(rf'aria-labelledby="{name}">.*?<tbody>(.*?)</tbody>', page, re.S)
+        return [
+            text_of(row) for row in re.findall("<tr>(.*?)</tr>", table[1] if table else "", re.S)
+        ]
+
     def metric(self, name, role=None):
         """One of the service's metrics, or None when there is no such series."""
         response = self.service("prometheus", "GET", "metrics")
@@ -141,8 +174,8 @@ class Hub:
 
 
 @contextmanager
-def running_hub(*, unix_users=False, users=(), activity_interval=300):
-    """``users`` are further names, besides the roles."""
+def running_hub(*, unix_users=False, users=(), activity_interval=300, **service):
+    """``users`` are further names, besides the roles. The rest goes to ``add_service``."""
     with ExitStack() as stack:
         # Not pytest's directory, which only its owner can enter.
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpu-guard-hub-")))
@@ -153,7 +186,7 @@ def running_hub(*, unix_users=False, users=(), activity_interval=300):
         python = sys.executable
         if unix_users:
             directory.chmod(0o755)
-            public = PublicPython(directory / "python")
+            public = hub.public = PublicPython(directory / "python")
             python = str(public.executable)
             inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
             paths = [public.frameworks, *(public.expose(Path(path)) for path in inherited)]
@@ -165,7 +198,7 @@ def running_hub(*, unix_users=False, users=(), activity_interval=300):
 
         plan = {
             "example": str(REPOSITORY / "examples" / "jupyterhub_config.py"),
-            "proxy": str(REPOSITORY / "node_modules" / ".bin" / "configurable-http-proxy"),
+            "proxy": str(PROXY),
             "python": python,
             "unix_users": unix_users,
             "names": hub.names,
@@ -174,6 +207,7 @@ def running_hub(*, unix_users=False, users=(), activity_interval=300):
             "ports": hub.ports,
             "tokens": hub.tokens,
             "activity_interval": activity_interval,
+            "service": service,
         }
         (directory / "plan.json").write_text(json.dumps(plan))
         shutil.copy(Path(__file__).with_name("jupyterhub_config.py"), directory)
@@ -185,7 +219,7 @@ def running_hub(*, unix_users=False, users=(), activity_interval=300):
             stdout=log,
             stderr=log,
         )
-        stack.callback(_end_tree, hub.process)
+        stack.callback(end_tree, hub.process)
         eventually(hub.is_up, timeout=90)
         try:
             yield hub
@@ -194,7 +228,7 @@ def running_hub(*, unix_users=False, users=(), activity_interval=300):
             raise
 
 
-def _end_tree(process):
+def end_tree(process):
     with suppress(psutil.NoSuchProcess):
         process.suspend()  # Or the Hub would restart what is ended first.
         tree = [*process.children(recursive=True), process]
@@ -202,19 +236,3 @@ def _end_tree(process):
             with suppress(psutil.NoSuchProcess):
                 member.kill()
         process.wait()
-
-
-def serve_browser_tests():
-    with running_hub(unix_users=CAN_ADD_USERS and "--one-account" not in sys.argv) as hub:
-        roles = ("owner", "asker", "remote")
-        for role in roles:
-            hub.spawn(role)
-        owner, asker, remote = map(hub.server, roles)
-        remote.notebook("training.ipynb").start(stories.silent_training(3))
-        tokens = {"owner": owner.token, "asker": asker.token}
-        print(json.dumps({"url": hub.url, "names": hub.names, "tokens": tokens}), flush=True)
-        sys.stdin.read()
-
-
-if __name__ == "__main__":
-    serve_browser_tests()

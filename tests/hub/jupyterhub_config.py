@@ -17,7 +17,7 @@ urls = {name: f"http://127.0.0.1:{port}" for name, port in plan["ports"].items()
 
 
 def add_service_on_a_free_port(c, **options):
-    add_service(c, url=urls["service"], **options)
+    add_service(c, url=urls["service"], **options | plan["service"])
 
 
 with mock.patch("jupyter_gpu_guard.hub.add_service", add_service_on_a_free_port):
@@ -61,7 +61,6 @@ c.Spawner.http_timeout = 90
 _ServiceSpawner.poll_interval = 1
 TEST_ARGS = [
     "--allow-root",
-    "--GpuGuard.hub_report_interval=0.5",
     "--LabApp.extension_manager=readonly",
     "--LabApp.expose_app_in_browser=True",
     "--LanguageServerManager.autodetect=False",
@@ -80,7 +79,10 @@ def place_on_node(spawner):
 
 
 def apply_options(spawner, options):
-    spawner.args = [*TEST_ARGS, *options.get("args", c.Spawner.args)]
+    # Taking turns must not depend on the reports.
+    interval = options.get("interval", 600 if plan["service"].get("take_turns") else 0.5)
+    reporting = f"--GpuGuard.hub_report_interval={interval}"
+    spawner.args = [*TEST_ARGS, reporting, *options.get("args", c.Spawner.args)]
     spawner.cmd = [*options.get("launcher", []), *c.Spawner.cmd]
 
 

@@ -1,8 +1,12 @@
 """Steps that several kinds of Hub go through."""
 
 import json
-from datetime import datetime, timezone
+import random
+import sqlite3
+from contextlib import closing
+from datetime import datetime, timedelta, timezone
 
+from support.turns import leave_free, ready
 from support.waiting import eventually
 
 from jupyter_gpu_guard.simulator.control import CONTEXT_BYTES
@@ -71,3 +75,40 @@ def assert_untouchable(server, holder):
     for action in ("release", "drop", "park", "resume", "restart", "shutdown", "end"):
         response = server.act(holder, action, force=True, history=True)
         assert (response.status_code, response.json()["reason"]) == (409, "not_yours")
+
+
+def three_users_of_whom_one_fits(hub):
+    """Their servers, on a card with room for their contexts and 1.5 GiB."""
+    roles = ("owner", "asker", "bystander")
+    leave_free(hub.nodes["node-1"], 3 * CONTEXT_BYTES + 3 * GIB // 2)
+    for role in roles:
+        hub.spawn(role)
+    servers = {role: hub.server(role) for role in roles}
+    for role in roles:
+        hub.offer_real_pytorch(role)
+    return servers
+
+
+def real_notebooks(servers):
+    notebooks = {
+        role: ready(server, f"{SECRET}-{role}.ipynb", "pass", kernel_name="real")
+        for role, server in servers.items()
+    }
+    loading = [(notebook, notebook.start("import torch")) for notebook in notebooks.values()]
+    assert {notebook.wait(cell).status for notebook, cell in loading} == {"ok"}
+    return notebooks
+
+
+def record_use(hub, users, days, gaps=()):
+    """Made-up history, for the days before today but for those that are so many days ago."""
+    today, chance = datetime.now(timezone.utc).date(), random.Random(0)
+    rows = (
+        (str(today - timedelta(ago)), user, used, used * chance.random(), 24)
+        for ago in range(1, days + 1)
+        for rank, user in enumerate(users, 1)
+        if ago not in gaps
+        for used in [chance.uniform(0, 200 / rank)]
+    )
+    assert hub.service("admin", "GET", "usage.csv").ok
+    with closing(sqlite3.connect(hub.directory / "gpu-guard-usage.sqlite")) as database, database:
+        database.executemany("INSERT INTO usage VALUES (?, ?, ?, ?, ?)", rows)

@@ -1,14 +1,16 @@
 """The service's rules, without its routes."""
 
+import json
 from datetime import datetime, timedelta, timezone
 
 import pytest
 
 from hub.exchanges import Service
-from hub.reports import gpu, holding
+from hub.reports import IDLE_SINCE, gpu, holding
 from jupyter_gpu_guard.hub.messages import Answer
 from jupyter_gpu_guard.hub.service import mailbox
 from jupyter_gpu_guard.hub.service.ledger import MAX_SERVERS_PER_USER, REPORT_BURST
+from jupyter_gpu_guard.hub.wording import describe_answer
 from jupyter_gpu_guard.model import GoneError, RefusedError
 from jupyter_gpu_guard.units import GIB
 
@@ -163,3 +165,48 @@ def test_anonymous_users_names_never_leave_the_service(path):
     assert len(to_owner.incoming) == len(to_asker.outgoing) == 1
     assert "second-user" not in to_owner.model_dump_json()
     assert "first-user" not in to_asker.model_dump_json()
+
+
+def test_a_small_kernel_that_was_just_used_does_not_hide_a_forgotten_one(service):
+    just_now = datetime.now(timezone.utc).isoformat()
+    service.report("owner", holding("GPU-a", 8), holding("GPU-a", 1, idle_since=just_now))
+
+    assert service.report("asker").neighbours[0].shares[0].idle_since == IDLE_SINCE
+
+
+@pytest.mark.parametrize("says_goodbye", [True, False])
+def test_a_request_ends_with_the_server_that_was_asked(service, says_goodbye):
+    service.ask("asker")
+
+    if says_goodbye:
+        service.exchange.withdraw("owner", "")
+    else:
+        service.now += 3600
+        service.exchange.expire()
+
+    [request] = service.report("asker").outgoing
+    assert describe_answer(request) == "owner no longer holds memory there."
+
+
+def test_the_first_releases_file_opens_whole(path):
+    at = datetime.now(timezone.utc).isoformat()
+    request = {"id": "ab", "at": at, "asker": "asker", "owner": "owner", "server": ""}
+    request |= {"gpus": ["GPU-a"], "note": "soon", "relief": None, "answer": None}
+    path.write_text(json.dumps({"requests": [request], "version": 1}))
+
+    [read] = Service(path).report("owner").incoming
+
+    assert (read.id, read.note, read.gpus) == ("ab", "soon", ("GPU-a",))
+
+
+def test_a_damaged_file_is_left_alone_until_it_is_repaired(path):
+    path.write_text("{")
+    service = Service(path)
+    service.report("owner", holding("GPU-a", 8))
+
+    assert refusal(service.ask, "asker") == "storage"
+    assert path.read_text() == "{"
+
+    path.unlink()
+    service.ask("asker")
+    assert service.report("owner").incoming

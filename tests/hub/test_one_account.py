@@ -55,18 +55,55 @@ def test_the_idle_policy_answers_for_an_anonymous_owner_once_they_are_absent(hub
     assert '"owner"' not in stories.everything_shown_by(asker).replace('"owner":', "")
 
 
-def test_containers_name_each_others_memory_and_an_owner_may_keep_it(hub):
+def test_the_idle_policy_tries_once_where_it_cannot_help(hub, notebook):
+    owner = hub.server("owner")
+    notebook.run(stories.allocation(9))
+    notebook.close_tab()
+    eventually(lambda: hub.metric("user_idle_bytes", "owner") == HELD)
+    before = len(owner.journal())
+
+    def releases():
+        return [entry for entry in owner.journal()[before:] if entry["action"] == "release"]
+
+    hub.ask_without_server("bystander", owner.holder(kind="kernel")["usage"][0]["gpu"])
+    eventually(releases)
+    for _ in range(2):  # Each takes a report, and with it a look at the open request.
+        hub.demand("owner", owner.holder(kind="kernel")["usage"][0]["gpu"], "park")
+        eventually(lambda: "None yet" not in hub.table("requests")[0])
+
+    assert len(releases()) == 1
+    assert stories.incoming(owner)
+
+
+@pytest.fixture(scope="module")
+def containers(hub):
     if subprocess.run([*CONTAINER, "true"], check=False).returncode:
         pytest.skip("PID namespaces are not allowed here")
     for role in ("remote", "admin"):
-        hub.spawn(role, launcher=CONTAINER)
-    owner, asker = hub.server("remote"), hub.server("admin")
+        hub.spawn(role, launcher=CONTAINER, args=["--GpuGuard.assign_freest_gpu=True"])
+    return hub.server("remote"), hub.server("admin")
+
+
+def test_users_who_start_one_after_the_other_are_assigned_different_gpus(containers):
+    notebooks, assigned = [], []
+    for server in containers:
+        notebooks.append(notebook := server.notebook("new.ipynb"))
+        eventually(lambda: len(notebook.info()["visible_gpus"] or ()) == 1)
+        assigned.append(notebook.value("__import__('os').environ['CUDA_VISIBLE_DEVICES']"))
+
+    assert len(set(assigned)) == 2
+    for notebook in notebooks:
+        notebook.shut_down()
+
+
+def test_containers_name_each_others_memory_and_an_owner_may_keep_it(hub, containers):
+    owner, asker = containers
     notebook = owner.notebook(f"{SECRET}.ipynb")
     stories.fill_cache(notebook)
 
     held = stories.askable(asker)
     assert (held["label"], held["pids"]) == ("remote", [])
-    assert asker.state()["gpus"][0]["unattributed_bytes"] == 0
+    assert [gpu["unattributed_bytes"] for gpu in asker.state()["gpus"]] == [0, 0]
     stories.assert_adds_up(asker)
     assert SECRET not in stories.everything_shown_by(asker)
 
@@ -75,7 +112,7 @@ def test_containers_name_each_others_memory_and_an_owner_may_keep_it(hub):
     assert stories.answer(owner, request, "keep").ok
     assert stories.latest_answer(asker)["message"] == "remote is keeping the memory."
     assert asker.act(held, "ask").json()["reason"] == "rate_limited"
-    assert hub.nodes["node-2"].used_bytes() > 9 * GIB
+    assert sum(map(hub.nodes["node-2"].used_bytes, (0, 1))) > 9 * GIB
 
     notebook.shut_down()
     eventually(lambda: not asker.holders())

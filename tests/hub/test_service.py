@@ -1,18 +1,20 @@
 """The service under a real Hub and its proxy, with reports made up by the tests."""
 
-import html
+import csv
 import re
 import shutil
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from unittest.mock import ANY
 
 import pytest
 import requests
+import websocket
 from prometheus_client.parser import text_string_to_metric_families
 from support.waiting import eventually
 
-from hub.deployment import REPOSITORY, free_ports, running_hub, xsrf_token
+from hub.deployment import REPOSITORY, free_ports, running_hub, text_of, xsrf_token
 from hub.reports import gpu, holding, report
 from jupyter_gpu_guard.hub.messages import MAX_BODY_BYTES, MAX_GPUS
 from jupyter_gpu_guard.units import GIB
@@ -47,14 +49,8 @@ def forging(hub, body):
     assert hub.service("forger", "DELETE", "api/v1/report").status_code == 204
 
 
-def text_of(markup):
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
-
-
 def user_rows(hub, query=""):
-    page = hub.service("admin", "GET", f"admin?{query}").text
-    table = re.search(r'aria-labelledby="users">.*?<tbody>(.*?)</tbody>', page, re.S)
-    return [text_of(row) for row in re.findall("<tr>(.*?)</tr>", table[1], re.S)] if table else []
+    return hub.table("users", query)
 
 
 def users_listed(hub, query):
@@ -108,6 +104,7 @@ def test_reported_names_stay_text(hub):
         ("POST", "api/v1/requests"),
         ("POST", "api/v1/requests/ab"),
         ("GET", "metrics"),
+        ("GET", "api/v1/line"),
         ("POST", "admin"),
     ],
 )
@@ -210,6 +207,39 @@ def test_the_admin_searches_and_sorts(hub):
     assert users_listed(hub, "q=NODE-1&sort=user") == ["asker", "owner"]
     assert users_listed(hub, "q=nobody") == []
     assert hub.service("admin", "GET", "admin?sort=size").status_code == 400
+
+
+def test_who_holds_most_idle_comes_first_though_it_is_spread_over_gpus(hub):
+    gpus = [gpu("GPU-c", 5), gpu("GPU-d", 5, index=1)]
+
+    with forging(hub, report(gpus, [holding(each["uuid"], 5) for each in gpus])):
+        assert users_listed(hub, "")[:3] == ["forger", "forger", "owner"]
+
+
+def test_admins_alone_get_the_history_as_a_chart_and_a_table(hub):
+    send(hub, "owner", REPORTS["owner"])
+
+    response = hub.log_in("admin").get(f"{hub.service_url}usage.csv")
+
+    assert response.headers["Content-Type"] == "text/csv; charset=utf-8"
+    row = [row for row in csv.DictReader(response.text.splitlines()) if row["user"] == "owner"][-1]
+    assert float(row["gib_hours"]) == float(row["idle_gib_hours"]) > 0
+    assert hub.table("usage", "q=owner&days=7") == [ANY]
+    assert hub.service("admin", "GET", "admin?days=1000000").status_code == 400
+    assert hub.service("owner", "GET", "usage.csv").status_code == 403
+    assert (hub.directory / "gpu-guard-usage.sqlite").stat().st_mode & 0o077 == 0
+
+
+def test_a_server_that_sends_nonsense_is_put_out_of_the_line(hub):
+    url = f"ws{hub.service_url[4:]}api/v1/line"
+    with pytest.raises(websocket.WebSocketBadStatusException, match="409"):
+        websocket.create_connection(url, header=hub.auth("forger"))
+
+    with forging(hub, report([])):
+        line = websocket.create_connection(url, header=hub.auth("forger"))
+        line.send('{"claims": "all of it"}')
+        assert line.recv_data() == (websocket.ABNF.OPCODE_CLOSE, (1008).to_bytes(2, "big"))
+        line.shutdown()
 
 
 def test_the_admins_request_needs_the_forms_token_and_reaches_only_the_owner(hub):

@@ -82,7 +82,9 @@ def test_the_asker_asks_the_owner_releases_and_the_askers_cell_runs(
 
     asker.do(held, "ask", note="<b>soon</b> \ud83d")
     assert asker.act(held, "ask").json()["reason"] == "already_asked"
+    asker.holder(kind="other_user", progress="Asked, with no answer yet.")
     [request] = stories.incoming(owner)
+    assert request["choices"] == ["release", "park", "keep"]
     assert (request["asker"], request["note"]) == (hub.names["asker"], "<b>soon</b> ?")
     assert stories.answer(asker, request, "release").status_code == 404
     assert stories.answer(owner, request, "release").json()["freed_bytes"] == 9 * GIB
@@ -129,6 +131,32 @@ def test_the_admins_park_obeys_the_servers_rules(hub, owner, notebook, held):
     eventually(lambda: hub.metric("user_bytes", "owner") is None)
     assert notebook.value("torch.cuda.is_available()")
     owner.request("PATCH", "preferences", {"allow_park": False})
+
+
+def test_the_admins_requests_leave_a_pinned_notebook_alone(hub, notebook, held):
+    notebook.change(pinned=True)
+
+    hub.demand("owner", held["usage"][0]["gpu"], "release")
+
+    eventually(lambda: hub.table("requests")[0].endswith("has pinned that notebook."))
+    assert hub.nodes["node-1"].used_bytes() == HELD
+    notebook.change(pinned=False)
+
+
+def test_a_release_that_frees_nothing_leaves_a_request_open_and_any_other_way_ends_it(
+    hub, owner, asker, notebook, held
+):
+    notebook.run(stories.allocation(9))
+    hub.ask_without_server("remote", stories.askable(asker)["usage"][0]["gpu"])
+    [request] = stories.incoming(owner)
+    eventually(lambda: stories.incoming(owner)[0]["choices"] == ["park", "keep"])
+
+    assert stories.answer(owner, request, "release").json()["reason"] == "nothing_freed"
+    assert stories.incoming(owner)
+
+    notebook.run("del x; torch.cuda.empty_cache()")
+    eventually(lambda: hub.table("requests")[0].endswith("server released 9 GiB."))
+    assert not owner.get("requests")["incoming"]
 
 
 def test_a_request_waits_while_its_owner_works_and_ends_with_the_memory(hub, owner, notebook, held):

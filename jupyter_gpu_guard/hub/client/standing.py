@@ -81,6 +81,8 @@ class LineClient:
             if directions.call != before.call or {*directions.wanted} - {*before.wanted}:
                 self._called_at = time.monotonic()
                 self._line.is_concerned = self._guard.offers.takes_part
+            if _stuck(directions) - _stuck(before):
+                self._report_now()  # Its answer says what those in the way are doing.
             self._guard.waits.turn_soon()
 
     def _on_turn(self, snapshot: Snapshot) -> None:
@@ -129,3 +131,7 @@ class LineClient:
             self._sent, self._sent_at = (fields, free), time.monotonic()
             standing = Standing.model_validate({"report": report_of(guard), **fields})
             self._hub.connection.tell(self._socket, standing)
+
+
+def _stuck(directions: Directions) -> set[str]:
+    return {one.id for one in directions.verdicts if one.outlook in ("behind", "hopeless")}

@@ -45,7 +45,7 @@ _templates.filters.update(
     duration=format_duration,
     elapsed=lambda since: format_duration((datetime.now(timezone.utc) - since).total_seconds()),
     answer=describe_answer,
-    amount=lambda number: f"{number:,.0f}" if number >= 100 else f"{number:.1f}",
+    amount=lambda number: f"{number:,.0f}" if number >= 100 else f"{round(number, 3):.3g}",
 )
 
 

@@ -10,7 +10,7 @@ from ....room.giving_way import Step
 from ....room.planner import Need
 from ....room.turns import Decision, Offer, Turn
 from ....units import GIB
-from ...messages import SILENT_SECONDS, Deed, Verdict, VerdictOutlook, Way
+from ...messages import SILENT_SECONDS, Deed, GpuReport, Verdict, VerdictOutlook, Way
 from ..ledger import Ledger
 from .picture import Picture, agreed_reading, first_to_give_way, take_picture
 from .seats import Ask, Entry, Seat
@@ -55,8 +55,18 @@ class Judge:
         line = [entry for entry in self.in_order(entries) if self._is_admitted(entry)]
         for entry in set(entries) - set(line):
             entry.has_the_turn, entry.asks = False, []
-        if line:
-            self._plan(self._picture(gpus, seats, line, now), seats, line, now)
+        if not line:
+            return
+        present, oldest = [seat for seat in seats if seat.current(now)], now - SILENT_SECONDS
+        settled = {g: agreed_reading(g, present, self._settled_at.get(g, oldest)) for g in gpus}
+        readings = (settled[gpu] or agreed_reading(gpu, present, oldest) for gpu in gpus)
+        picture = self._picture(list(filter(None, readings)), present, line)
+        served = {
+            entry.id
+            for entry in line
+            if any(map(settled.get, entry.claim.sizes)) and _has_been_heard(entry, seats, now)
+        }
+        self._plan(picture, line, served, now)
 
     def expire(self) -> None:
         oldest = self._ledger.clock() - SILENT_SECONDS
@@ -83,9 +93,7 @@ class Judge:
             entry.helped_by.append(ask.deed)
         return False
 
-    def _picture(
-        self, gpus: set[str], seats: Sequence[Seat], line: list[Entry], now: float
-    ) -> Picture:
+    def _picture(self, readings: list[GpuReport], seats: list[Seat], line: list[Entry]) -> Picture:
         asked = {ask.seat.holder_id(ask.occupant.holder) for entry in line for ask in entry.asks}
 
         def as_planned(user: str, holder: Holder) -> Holder:
@@ -95,13 +103,11 @@ class Judge:
                 return replace(holder, actions=())
             return first_to_give_way(holder) if self._is_over_budget(user) else holder
 
-        present = [seat for seat in seats if seat.current(now)]
-        oldest = now - SILENT_SECONDS
-        readings = (agreed_reading(g, present, self._settled_at.get(g, oldest)) for g in gpus)
-        shares = {gpu: self._ledger.shares_on(gpu) for gpu in gpus}
-        return take_picture(list(filter(None, readings)), present, shares, as_planned)
+        shares = {gpu.uuid: self._ledger.shares_on(gpu.uuid) for gpu in readings}
+        return take_picture(readings, seats, shares, as_planned)
 
-    def _plan(self, picture: Picture, seats: Sequence[Seat], line: list[Entry], now: float) -> None:
+    def _plan(self, picture: Picture, line: list[Entry], served: set[str], now: float) -> None:
+        """Only for the ``served`` entries is anybody asked to give way."""
         needs = [self._need(entry) for entry in line]
         reserved = tuple(
             Reservation("", gpu, size, need.holder_id)
@@ -111,7 +117,6 @@ class Judge:
         )
         state = State("ok", gpus=picture.gpus, holders=picture.holders, reserved=reserved)
         turn = Turn(state, now, needs, [Offer(picture.holders, read_at=now)], _ANY_HOST_RAM)
-        served = {entry.id for entry in line if self._has_been_heard(entry, seats, now)}
         plans = turn.plans(served)
         decisions = turn.decide_from(plans, served)
         going = {one.need.id for one in plans if one.verdict == "go"}
@@ -153,16 +158,6 @@ class Judge:
             self._calls += 1
             entry.call, entry.called_at = self._calls, now
 
-    def _has_been_heard(self, entry: Entry, seats: Sequence[Seat], now: float) -> bool:
-        """Whether all who might give way for it have said so, or have had their time."""
-        if not entry.call or entry.claim.status == "own":
-            return False
-        return now > entry.called_at + ANSWER_SECONDS or all(
-            seat.standing.call >= entry.call or now > seat.called_at + ANSWER_SECONDS
-            for seat in seats
-            if seat.send and seat.standing and seat.standing.takes_part
-        )
-
     def _on_its_turn(self, entry: Entry, line: list[Entry]) -> Verdict:
         entry.is_hopeless = False
         entry.helped_by += [ask.deed for ask in entry.asks]
@@ -192,6 +187,17 @@ class Judge:
         for owner in owners:
             if entry.asks_by_user[owner] > _MOST_ASKS_OF_ONE_USER:
                 self._trust.pass_over(owner)
+
+
+def _has_been_heard(entry: Entry, seats: Sequence[Seat], now: float) -> bool:
+    """Whether all who might give way for it have said so, or have had their time."""
+    if not entry.call or entry.claim.status == "own":
+        return False
+    return now > entry.called_at + ANSWER_SECONDS or all(
+        seat.standing.call >= entry.call or now > seat.called_at + ANSWER_SECONDS
+        for seat in seats
+        if seat.standing and seat.standing.takes_part
+    )
 
 
 def _verdict(entry: Entry, outlook: VerdictOutlook, before: Sequence[Entry] = ()) -> Verdict:

@@ -152,7 +152,7 @@ class Lines:
             entry.is_claimed = key in claims
             if not entry.is_claimed:
                 entry.asks, entry.has_the_turn, entry.verdict, entry.call = [], False, None, 0
-                if entry.claim.status != "granted":  # Only what was granted can be trying again.
+                if standing and entry.claim.status != "granted":  # It will not try again.
                     del seat.entries[key]
         for key, claim in claims.items():
             # Only after a restart is a server believed about how long it has waited.

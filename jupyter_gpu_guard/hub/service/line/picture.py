@@ -25,18 +25,19 @@ class Picture:
 
 
 def agreed_reading(uuid: str, seats: Sequence[Seat], since: float) -> GpuReport | None:
-    """Each user has one voice. A tie goes to more room, which a server then checks for itself."""
+    """The median of those since then, with one voice for each user. A tie goes to more room,
+    which a server checks for itself before it grants any.
+    """
     readings = {}
     for seat in sorted(seats, key=lambda seat: seat.read_at):
         assert seat.standing
-        is_involved = any(uuid in claim.sizes for claim in seat.standing.claims) or any(
-            one.gpu == uuid for one in seat.standing.occupants
-        )
-        gpu = next((gpu for gpu in seat.standing.report.gpus if gpu.uuid == uuid), None)
-        if is_involved and gpu and gpu.free_bytes is not None:
-            readings[seat.user] = seat.read_at, gpu
-    recent = [gpu for at, gpu in readings.values() if at >= since]
-    ranked = sorted(recent or [gpu for _, gpu in readings.values()], key=_free)
+        # Others do not keep their figures up to date.
+        claims, occupants = seat.standing.claims, seat.standing.occupants
+        is_involved = any(uuid in c.sizes for c in claims) or any(o.gpu == uuid for o in occupants)
+        for gpu in seat.standing.report.gpus if is_involved and seat.read_at >= since else ():
+            if gpu.uuid == uuid and gpu.free_bytes is not None:
+                readings[seat.user] = gpu
+    ranked = sorted(readings.values(), key=lambda gpu: gpu.free_bytes or 0)
     return ranked[len(ranked) // 2] if ranked else None
 
 
@@ -72,10 +73,6 @@ def take_picture(
 
 def first_to_give_way(holder: Holder) -> Holder:
     return replace(holder, idle_since=(holder.idle_since or datetime.now(timezone.utc)) - _AGES_AGO)
-
-
-def _free(gpu: GpuReport) -> int:
-    return gpu.free_bytes or 0
 
 
 def _kernel(key: str, parts: list[Occupant]) -> Holder:
