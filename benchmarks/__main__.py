@@ -24,6 +24,7 @@ MEASURES = {
     "turns": turns.measure,
     "watch": watch.measure,
     "hub": hub.measure,
+    "hub-turns": hub.measure_turns,
 }
 
 

@@ -24,7 +24,7 @@ MAX_HOLDINGS = 200
 MAX_PIDS = 16
 MAX_CLAIMS = 16
 #: While a line concerns a server, each side repeats itself this often, and gives up on the other.
-REPEAT_SECONDS, SILENT_SECONDS = 2, 6
+REPEAT_SECONDS, SILENT_SECONDS = 4, 10
 
 Size = Annotated[int, Field(ge=0, le=64 * TIB)]
 Name = Annotated[str, Field(max_length=255)]
@@ -223,6 +223,18 @@ class Directions(Message):
     #: These two are of the other servers on its GPUs.
     parked_bytes: int = 0
     newcomers: tuple[str, ...] = ()
+
+
+class FromServer(Message):
+    """One message on the WebSocket. A report costs the service half as much there."""
+
+    report: Report | None = None
+    standing: Standing | None = None
+
+
+class FromService(Message):
+    news: News | None = None
+    directions: Directions | None = None
 
 
 def overall_state(states: Iterable[Activity]) -> Activity:

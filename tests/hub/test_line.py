@@ -4,6 +4,7 @@ import pytest
 
 from hub.crowd import Crowd
 from hub.reports import holding
+from jupyter_gpu_guard.hub.messages import SILENT_SECONDS
 from jupyter_gpu_guard.hub.service.line.judge import TURN_SECONDS
 from jupyter_gpu_guard.hub.service.line.trust import ALLOWANCE, PATIENCE_SECONDS, REFILL_SECONDS
 from jupyter_gpu_guard.units import GIB
@@ -81,12 +82,12 @@ def test_a_large_need_keeps_small_ones_back_only_for_a_while_however_often_it_is
     honest.ask_for(2)
     crowd.wait(PATIENCE_SECONDS - 10)
     assert (honest.verdict.outlook, crowd.deeds) == ("behind", [])
-    crowd.wait(20)
+    crowd.wait(40)
     assert crowd.deeds == ["honest ran"]
 
     liar.ask_for(16)
     honest.ask_for(2)
-    crowd.wait(10)
+    crowd.wait(12)
 
     assert crowd.deeds == ["honest ran"] * 2
 
@@ -102,6 +103,18 @@ def test_a_turn_that_is_not_used_lapses(crowd):
     crowd.wait(8)
 
     assert (crowd.deeds, liar.verdict.outlook) == (["honest ran"], "alone")
+
+
+def test_a_waiter_that_falls_silent_leaves_the_line(crowd):
+    crowd.user("working", 6, "busy")
+    frozen = crowd.user("frozen")
+    frozen.ask_for(16)
+    frozen.answers = False
+
+    crowd.user("honest").ask_for(2)
+    crowd.wait(SILENT_SECONDS + 2)
+
+    assert crowd.deeds == ["honest ran"]
 
 
 @pytest.mark.parametrize("claims_use", [False, True])
@@ -179,7 +192,7 @@ def test_a_need_waits_behind_the_work_of_a_released_server(crowd):
     assert asker.verdict.outlook == "behind"
 
     crowd.service.report("old", holding("GPU-a", 12))
-    crowd.wait(8)
+    crowd.wait(12)
 
     assert asker.verdict.outlook == "hopeless"
 

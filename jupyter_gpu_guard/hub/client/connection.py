@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import suppress
 from urllib.parse import urlencode, urljoin
 
 from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.simple_httpclient import SimpleAsyncHTTPClient
-from tornado.websocket import WebSocketClientConnection, WebSocketClosedError, websocket_connect
+from tornado.websocket import websocket_connect
 
 from ...model import GoneError, RefusedError
-from ..messages import Answer, Ask, Message, News, Report, Standing
+from ..messages import Answer, Ask, Message, News, Report
+from .line_socket import LineSocket
 
 TIMEOUT_SECONDS = 10
 GOODBYE_TIMEOUT_SECONDS = 1
@@ -34,11 +34,14 @@ class Connection:
         self._api_url = urljoin(service_url.rstrip("/") + "/", "api/v1/")
         self._headers = {"Authorization": f"token {os.environ.get('JUPYTERHUB_API_TOKEN', '')}"}
         self._query = urlencode({"server": server_name()})
+        self._line: LineSocket | None = None
         # Its own, so that a slow service cannot fill the queue of the server's shared client.
         self._client = SimpleAsyncHTTPClient(force_instance=True)
 
     async def report(self, report: Report) -> News:
-        return News.model_validate_json(await self._call("POST", "report", report))
+        line = self._line
+        news = await line.report(report, TIMEOUT_SECONDS) if line and line.is_open else None
+        return news or News.model_validate_json(await self._call("POST", "report", report))
 
     async def ask(self, ask: Ask) -> None:
         await self._call("POST", "requests", ask)
@@ -49,16 +52,11 @@ class Connection:
     async def withdraw(self) -> None:
         await self._call("DELETE", f"report?{self._query}", patience=GOODBYE_TIMEOUT_SECONDS)
 
-    async def join_line(self) -> WebSocketClientConnection:
+    async def join_line(self) -> LineSocket:
         url = f"ws{self._api_url.removeprefix('http')}line?{self._query}"
         request = HTTPRequest(url, headers=dict(self._headers), request_timeout=TIMEOUT_SECONDS)
-        return await websocket_connect(request, ping_interval=_PING_SECONDS)
-
-    def tell(self, socket: WebSocketClientConnection, standing: Standing) -> None:
-        """Whoever reads from the socket hears that it has closed."""
-        with suppress(WebSocketClosedError):
-            sending = socket.write_message(standing.model_dump_json())
-            sending.add_done_callback(lambda sent: sent.cancelled() or sent.exception())
+        self._line = LineSocket(await websocket_connect(request, ping_interval=_PING_SECONDS))
+        return self._line
 
     def close(self) -> None:
         self._client.close()

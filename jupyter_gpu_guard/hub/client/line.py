@@ -22,6 +22,7 @@ from ..wording import describe_deed
 
 #: By then a command that was not told to wait has given up, and nobody has parked for it in vain.
 _COMMAND_SECONDS = 3
+_FIRST_WORD_SECONDS = 3
 
 
 class HubLine(SharedLine):
@@ -32,7 +33,8 @@ class HubLine(SharedLine):
         #: Another user waits, and this server has kernels there or has yet to say.
         self.is_concerned = False
         self._anonymize = anonymize
-        self._owed_word_since = math.inf
+        #: If the service has said nothing more by then, it is not waited for.
+        self._deadline = math.inf
         #: By claim, since an estimate that has been met is withdrawn before it ends.
         self._deeds: dict[str, tuple[Deed, ...]] = {}
         self._credited: dict[str, int] = {}
@@ -43,7 +45,7 @@ class HubLine(SharedLine):
 
     def hear(self, directions: Directions | None) -> None:
         self.directions = directions
-        self._owed_word_since = time.monotonic() if directions and self.claims else math.inf
+        self._deadline = time.monotonic() + SILENT_SECONDS if self.claims else math.inf
         self.is_concerned &= directions is not None
 
     def amend(self, need: Need) -> Need:
@@ -75,16 +77,15 @@ class HubLine(SharedLine):
             decisions[need.id] = self._with_deeds(need, decision)
         self._deeds = {key: self._deeds[key] for key in self._deeds.keys() & needs}
         self._credited = {key: self._credited[key] for key in self._credited.keys() & needs}
-        if self.claims:
-            self._owed_word_since = min(self._owed_word_since, time.monotonic())
-        elif self._is_open:
-            self._owed_word_since = math.inf
+        if self.claims.keys() - earlier.keys():
+            self._deadline = min(self._deadline, time.monotonic() + _FIRST_WORD_SECONDS)
+        elif not self.claims and self._is_open:
+            self._deadline = math.inf
         return decisions
 
     @property
     def _is_open(self) -> bool:
-        is_silent = time.monotonic() - self._owed_word_since > SILENT_SECONDS
-        return self.directions is not None and not is_silent
+        return self.directions is not None and time.monotonic() < self._deadline
 
     def _verdict_on(self, need: Need) -> Verdict | None:
         verdicts = self.directions.verdicts if self.directions else ()

@@ -8,14 +8,13 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from tornado.websocket import WebSocketClientConnection
-
 from ...actions.request import ActionRequest
 from ...attribution.survey import Snapshot
 from ...guard import Guard
 from ...model import State
 from ..messages import MAX_GPUS, REPEAT_SECONDS, Directions, News, Occupant, Standing
 from ..wording import ANONYMOUS
+from .line_socket import LineSocket
 from .neighbours import Neighbours
 from .occupants import occupants_of
 from .report import report_of
@@ -30,7 +29,7 @@ class LineClient:
         self._line = hub.line
         self._report_now = report_now
         self._invited = asyncio.Event()
-        self._socket: WebSocketClientConnection | None = None
+        self._socket: LineSocket | None = None
         self._sent: object = None
         self._sent_at = 0.0
         self._called_at = 0.0
@@ -70,8 +69,8 @@ class LineClient:
             self._socket, self._sent, self._answered_call = socket, None, 0
             self._follow(Directions())
             self._guard.waits.turn_soon()
-            while (message := await socket.read_message()) is not None:
-                self._follow(Directions.model_validate_json(message))
+            async for directions in socket.directions():
+                self._follow(directions)
 
     def _follow(self, directions: Directions) -> None:
         before = self._line.directions
@@ -130,7 +129,7 @@ class LineClient:
         if self._socket and (is_due or (fields, free) != self._sent):
             self._sent, self._sent_at = (fields, free), time.monotonic()
             standing = Standing.model_validate({"report": report_of(guard), **fields})
-            self._hub.connection.tell(self._socket, standing)
+            self._socket.tell(standing)
 
 
 def _stuck(directions: Directions) -> set[str]:

@@ -25,6 +25,8 @@ from .usage import Usage
 
 EXPIRY_INTERVAL_SECONDS = 1
 SAVE_INTERVAL_SECONDS = 60
+#: With fewer, each report lives through several collections before the next one replaces it.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +67,7 @@ async def serve(exchange: Exchange, url: str, ip: str | None) -> None:
     )
     # Reports keep the collector busy, and JupyterHub's imports would double each of its pauses.
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     log.info("Serving %s", url)
     if exchange.mailbox.problem:
         log.error("%s", exchange.mailbox.problem)

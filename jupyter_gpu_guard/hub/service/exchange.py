@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import hashlib
 import secrets
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from ...model import GoneError, RefusedError
 from ..messages import Ask, Neighbour, News, Relief, Report, Request, Standing
@@ -17,7 +17,11 @@ from .ledger import Ledger
 from .line import Lines, Seat
 from .mailbox import Mailbox
 from .overview import Overview, take_overview
+from .reuse import Reused
 from .usage import Usage
+from .usage_views import Charter
+
+_OVERVIEW_SECONDS = 12
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,10 @@ class Exchange:
         self.ledger = ledger
         self.mailbox = mailbox
         self.usage = usage
+        self.charter = Charter(usage)
         self.terms = terms
         self.lines = Lines(ledger, self.is_over_budget, anonymize=terms.anonymize_users)
+        self._overview = Reused(self._prepare_overview, _OVERVIEW_SECONDS)
         self._alias_key = secrets.token_bytes()
 
     def report(self, user: str, report: Report) -> News:
@@ -99,14 +105,16 @@ class Exchange:
         self._send(admin, owner, [gpu], relief=relief)
 
     async def overview(self) -> Overview:
-        """In a thread: on a large Hub it takes long enough to hold reports up."""
-        return await asyncio.to_thread(take_overview, self.ledger.copy(), self.terms.budget_bytes)
+        return await self._overview.get()
 
     def expire(self) -> None:
         for silent in self.ledger.expire():
             self.withdraw(silent.user, silent.report.server)
         self.mailbox.expire()
         self.lines.expire()
+
+    async def _prepare_overview(self) -> Callable[[], Overview]:
+        return partial(take_overview, self.ledger.copy(), self.terms.budget_bytes)
 
     def _file(self, user: str, report: Report) -> None:
         self.ledger.file(user, report)

@@ -1,4 +1,4 @@
-"""The WebSocket over which a server stands in the line."""
+"""The WebSocket over which a server stands in the line, and reports."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from ...model import RefusedError
-from ..messages import Directions, Standing
+from ..messages import Directions, FromServer, FromService
 from .handlers import UserApiHandler
 from .line import Seat
 
@@ -29,7 +29,7 @@ class LineHandler(UserApiHandler, WebSocketHandler):
 
     def open(self, *args: str, **kwargs: str) -> None:
         self.set_nodelay(True)
-        self._seat = self.exchange.lines.connect(self.user, self._server, self._send)
+        self._seat = self.exchange.lines.connect(self.user, self._server, self._direct)
 
     async def on_message(self, message: str | bytes) -> None:
         try:
@@ -38,7 +38,7 @@ class LineHandler(UserApiHandler, WebSocketHandler):
             if not await self.hub_auth.user_for_token(token, sync=False):
                 raise RefusedError("revoked", "The token is no longer valid.")
             if self._seat:
-                self.exchange.stand(self._seat, Standing.model_validate_json(message))
+                self._receive(self._seat, FromServer.model_validate_json(message))
         except (ValidationError, RefusedError):
             self.close(_POLICY_VIOLATION)
         await asyncio.sleep(_PAUSE_SECONDS)
@@ -48,11 +48,21 @@ class LineHandler(UserApiHandler, WebSocketHandler):
         if seat:
             self.exchange.lines.disconnect(seat)
 
-    def _send(self, directions: Directions | None) -> None:
+    def _receive(self, seat: Seat, message: FromServer) -> None:
+        if message.standing:
+            self.exchange.stand(seat, message.standing)
+        if message.report:
+            self.exchange.ledger.admit(self.user)
+            self._send(FromService(news=self.exchange.report(self.user, message.report)))
+
+    def _direct(self, directions: Directions | None) -> None:
         if directions is None:  # The same server has connected again.
             self._seat = None
             self.close()
-            return
+        else:
+            self._send(FromService(directions=directions))
+
+    def _send(self, message: FromService) -> None:
         with suppress(WebSocketClosedError):
-            sending = self.write_message(directions.model_dump_json())
+            sending = self.write_message(message.model_dump_json())
             sending.add_done_callback(lambda sent: sent.cancelled() or sent.exception())

@@ -22,7 +22,7 @@ from ..messages import Relief, Share
 from ..wording import describe_answer
 from .handlers import ServiceHandler
 from .overview import Overview, SharedGpu, UserTotal
-from .usage_views import as_csv, take_charts
+from .usage_views import as_csv
 
 # A page stays quick on any Hub. Search reaches the rest.
 MAX_ROWS = 100
@@ -132,6 +132,11 @@ class PageHandler(ServiceHandler):
     def show(self, template: str, **values: Any) -> None:
         self.finish(_templates.get_template(template).render(self.context(), **values))
 
+    async def show_slowly(self, template: str, **values: Any) -> None:
+        """In a thread, so that it holds no report up. The values must not change meanwhile."""
+        render = _templates.get_template(template).render
+        self.finish(await asyncio.to_thread(render, self.context(), **values))
+
     def write_error(self, status_code: int, **kwargs: Any) -> None:
         error = kwargs.get("exc_info", (None, None))[1]
         self.show(
@@ -233,7 +238,7 @@ class AdminHandler(AdminOnlyHandler):
             ]
         )
         requests = self.exchange.mailbox.requests
-        self.show(
+        await self.show_slowly(
             "admin.html",
             overview=overview,
             rows=list(islice(_fair_sample(rows), MAX_ROWS)),
@@ -254,13 +259,11 @@ class AdminHandler(AdminOnlyHandler):
         )
 
     async def _history(self, days: int) -> dict[str, Any]:
-        usage = self.exchange.usage
         try:
-            await usage.save()
-            charts = await asyncio.to_thread(take_charts, usage, days, self.matches)
+            charts = await self.exchange.charter.charts(days, self.matches)
         except RefusedError as refusal:
             return {"history_problem": refusal.message}
-        return {"charts": charts, "kept_days": usage.kept_days}
+        return {"charts": charts, "kept_days": self.exchange.usage.kept_days}
 
 
 def _fair_sample(rows: list[Row]) -> Iterator[Row]:

@@ -30,6 +30,7 @@ CREATE TABLE usage (
     reported_hours REAL NOT NULL,
     PRIMARY KEY (date, user)
 ) WITHOUT ROWID;
+CREATE INDEX by_user ON usage (user, date, gib_hours);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """

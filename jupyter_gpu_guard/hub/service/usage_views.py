@@ -1,19 +1,22 @@
-"""The history as the admin's charts show it, and as a spreadsheet opens it. These block."""
+"""The history as the admin's charts show it, and as a spreadsheet opens it."""
 
 from __future__ import annotations
 
+import asyncio
 import csv
 import io
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 
+from .reuse import Reused
 from .usage import Usage, Use
 
 MAX_CHARTED_USERS = 10
 
-_SUMS = "sum(gib_hours), sum(idle_gib_hours)"
+_REUSED_SECONDS = 60
 # All else a spreadsheet may take for a formula, a number, a date or a truth value.
 _PLAIN_NAME = re.compile(
     r"(?!(true|false)$)"
@@ -42,38 +45,61 @@ class Charts:
     user_count: int
 
 
-def take_charts(usage: Usage, day_count: int, matches: Callable[[str], bool]) -> Charts:
-    """Of the users who match, those who held most."""
-    dates = [(usage.today - timedelta(days=ago)).isoformat() for ago in range(day_count)][::-1]
-    in_range = "FROM usage WHERE date >= ?"
+@dataclass(frozen=True)
+class _Totals:
+    dates: list[str]
+    by_date: dict[str, Use]
+    #: Who held most comes first.
+    users: list[str]
 
-    def series(name: str, by_date: dict[str, Use]) -> Series:
-        total = Use(*map(sum, zip(*by_date.values(), strict=True)))
-        return Series(name, total, {day: by_date.get(day) for day in dates})
 
-    by_day = usage.query(
-        f"SELECT date, {_SUMS}, max(reported_hours) {in_range} GROUP BY date", dates[0]
-    )
-    ranked = usage.query(
-        f"SELECT user, sum(gib_hours) AS held {in_range} GROUP BY user HAVING held > 0 "
-        "ORDER BY held DESC, user",
-        dates[0],
-    )
-    names = [name for name, _ in ranked if matches(name)]
-    charted: dict[str, dict[str, Use]] = {name: {} for name in names[:MAX_CHARTED_USERS]}
-    places = ", ".join("?" * len(charted))
-    for day, name, *use in usage.query(
-        f"SELECT * {in_range} AND user IN ({places})", dates[0], *charted
-    ):
-        charted[name][day] = Use(*use)
-    return Charts(
-        series("Everyone", {day: Use(*use) for day, *use in by_day}),
-        [series(name, by_date) for name, by_date in charted.items()],
-        len(names),
-    )
+class Charter:
+    def __init__(self, usage: Usage) -> None:
+        self._usage = usage
+        self._totals: dict[int, Reused[_Totals]] = {}
+
+    async def charts(self, day_count: int, matches: Callable[[str], bool]) -> Charts:
+        """Of the users who match, those who held most."""
+        reused = Reused(partial(self._prepare, day_count), _REUSED_SECONDS)
+        totals = await self._totals.setdefault(day_count, reused).get()
+        names = [name for name in totals.users if matches(name)]
+        charted: dict[str, dict[str, Use]] = {name: {} for name in names[:MAX_CHARTED_USERS]}
+        rows = f"SELECT * FROM usage WHERE date >= ? AND user IN ({', '.join('?' * len(charted))})"
+        for day, name, *use in await asyncio.to_thread(
+            self._usage.query, rows, totals.dates[0], *charted
+        ):
+            charted[name][day] = Use(*use)
+        users = [_series(name, totals.dates, by_date) for name, by_date in charted.items()]
+        return Charts(_series("Everyone", totals.dates, totals.by_date), users, len(names))
+
+    async def _prepare(self, day_count: int) -> Callable[[], _Totals]:
+        await self._usage.save()
+        return partial(self._sum_up, day_count)
+
+    def _sum_up(self, day_count: int) -> _Totals:
+        usage = self._usage
+        dates = [str(usage.today - timedelta(days=ago)) for ago in reversed(range(day_count))]
+        by_date = usage.query(
+            "SELECT date, sum(gib_hours), sum(idle_gib_hours), max(reported_hours) FROM usage "
+            "WHERE date >= ? GROUP BY date",
+            dates[0],
+        )
+        ranked = usage.query(
+            "SELECT user FROM usage WHERE date >= ? GROUP BY user HAVING sum(gib_hours) > 0 "
+            "ORDER BY sum(gib_hours) DESC, user",
+            dates[0],
+        )
+        uses = {day: Use(*use) for day, *use in by_date}
+        return _Totals(dates, uses, [name for (name,) in ranked])
+
+
+def _series(name: str, dates: list[str], by_date: dict[str, Use]) -> Series:
+    total = Use(*map(sum, zip(*by_date.values(), strict=True)))
+    return Series(name, total, {day: by_date.get(day) for day in dates})
 
 
 def as_csv(usage: Usage) -> str:
+    """It blocks, and is for a thread."""
     text = io.StringIO()
     table = csv.writer(text)
     table.writerow(["date", "user", *Use._fields])

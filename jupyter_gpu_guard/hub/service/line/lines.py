@@ -22,7 +22,7 @@ from .trust import Trust
 #: A need that tries again keeps its place for this long, and so does a server that reconnects.
 _REMEMBERED_SECONDS = 30
 #: A line in which nothing is about to happen is still judged this often, for its time limits.
-_CALM_SECONDS = 5
+_CALM_SECONDS = 10
 #: Whatever is sent, planning takes at most this much of a core.
 _SHARE_OF_TIME = 0.15
 
@@ -121,6 +121,9 @@ class Lines:
         self._note_changes(gpu for gpu, at in self._due_at.items() if at <= now)
         for key, seat in list(self._seats.items()):
             if seat.entries:
+                for entry in () if seat.current(now) else seat.entries.values():
+                    self._note_changes(entry.claim.sizes if entry.verdict else ())
+                    entry.verdict = None
                 seat.entries = {
                     key: entry
                     for key, entry in seat.entries.items()

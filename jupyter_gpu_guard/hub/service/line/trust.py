@@ -18,7 +18,7 @@ REFILL_SECONDS = 600
 #: For this long a user's needs keep later, smaller ones from going ahead.
 PATIENCE_SECONDS = 60
 PASSED_OVER_SECONDS = 300
-_UNBROKEN_SECONDS = 10
+_UNBROKEN_SECONDS = 20
 _WATCHED_SECONDS = 10
 
 
