@@ -19,7 +19,7 @@ from .options import SIZE
 @click.option(
     "--budget",
     type=SIZE,
-    help="An advisory limit on each user's GPU memory.",
+    help="Users who hold more GPU memory than this give way first and wait last.",
 )
 @click.option("--anonymize-users", is_flag=True, help="Hide users' names from each other.")
 @click.option(
@@ -85,9 +85,12 @@ def hub(
             from ..hub.service.ledger import Ledger
             from ..hub.service.mailbox import Mailbox
             from ..hub.service.usage import Usage
-        except ImportError as error:
-            asyncio.run(apologize(url, ip, f"It needs jupyter-gpu-guard[hub]: {error}."))
-        else:
+
             terms = Terms(budget, anonymize_users, take_turns, pin_timeout)
             usage = Usage(usage_file, usage_days)
-            asyncio.run(serve(Exchange(Ledger(), Mailbox(requests_file), usage, terms), url, ip))
+            exchange = Exchange(Ledger(), Mailbox(requests_file), usage, terms)
+        except Exception as error:  # A package of the wrong version can raise anything.
+            why = f"It needs jupyter-gpu-guard[hub]. {type(error).__name__}: {error}"
+            asyncio.run(apologize(url, ip, why))
+        else:
+            asyncio.run(serve(exchange, url, ip))

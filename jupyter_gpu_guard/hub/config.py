@@ -59,8 +59,8 @@ def add_service(
         usage_days: For how many days the history of use is kept.
     """
     # Fail here, where the admin reads why, and not in a service that the Hub restarts for ever.
-    if budget is not None:
-        parse_bytes(budget)
+    if budget is not None and not parse_bytes(budget):
+        raise ValueError(f"budget is more than zero, or None, and not {budget!r}.")
     if pin_timeout is not None and not (type(pin_timeout) in (int, float) and pin_timeout >= 0):
         raise ValueError(f"pin_timeout is a number of seconds, or None, and not {pin_timeout!r}.")
     if type(usage_days) is not int or not 1 <= usage_days <= MOST_USAGE_DAYS:

@@ -131,7 +131,7 @@ class Request(Message):
     note: str = ""
     relief: Relief | None = None
     answer: Answer | None = None
-    #: What the owner held there when it was sent, and how much of that was idle.
+    #: What that server saw the owner hold there when it was sent, and how much of that was idle.
     held_bytes: int = 0
     idle_bytes: int = 0
     #: For its asker, the id of the owner as a ``Neighbour``. It is not stored.
@@ -197,7 +197,8 @@ class Standing(Message):
 class Deed(Message):
     """A kernel gives way for a user, or a user's kernel has given way."""
 
-    user: str
+    #: ``None`` for the reader's own.
+    user: str | None
     way: Way
     holder: str = ""
 
@@ -223,6 +224,8 @@ class Directions(Message):
     #: These two are of the other servers on its GPUs.
     parked_bytes: int = 0
     newcomers: tuple[str, ...] = ()
+    #: What all kernels on its GPUs have been asked to move to host RAM, and have yet to.
+    parking_bytes: int = 0
 
 
 class FromServer(Message):

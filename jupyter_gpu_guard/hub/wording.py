@@ -37,4 +37,5 @@ def describe_answer(request: Request) -> str | None:
 
 def describe_deed(deed: Deed, *, anonymize: bool) -> str:
     whose = "another user" if anonymize or deed.user == ANONYMOUS else deed.user
-    return f"{'parked' if deed.way == 'tensors' else 'released'} a notebook of {whose}"
+    verb = "parked" if deed.way == "tensors" else "released"
+    return f"{verb} a notebook of {whose if deed.user else 'yours'}"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 from ..model import Action, Gpu, Holder, State
@@ -109,9 +110,10 @@ class Turn:
             return Decision("coming", None)
         for gpu in self._gpus_of(need):
             shortfall = need.sizes[gpu.uuid] - self._state.room_on(gpu, need.holder_id)
-            steps = self._steps(need, gpu, shortfall)
+            steps_for = self._steps_for(need, gpu)
+            steps = steps_for(shortfall)
             while need.in_part and not steps and shortfall > NOTICEABLE_BYTES:
-                steps = self._steps(need, gpu, shortfall := shortfall * 7 // 8)
+                steps = steps_for(shortfall := shortfall * 7 // 8)
             if steps:
                 return Decision("coming", steps)
         return Decision("hopeless")
@@ -139,14 +141,15 @@ class Turn:
                 own.memory.cache_on(gpu.uuid) if own and own.memory and need.kind == "cell" else 0
             )
             rest = need.sizes[gpu.uuid] - cache - (gpu.free_bytes or 0) - freed
-            return rest <= 0 or bool(self._steps(need, gpu, rest))
+            return rest <= 0 or bool(self._steps_for(need, gpu)(rest))
 
         return (any if need.any_will_do else all)(map(on, self._gpus_of(need)))
 
-    def _steps(self, need: Need, gpu: Gpu, shortfall: int) -> tuple[Step, ...]:
+    def _steps_for(self, need: Need, gpu: Gpu) -> Callable[[int], tuple[Step, ...]]:
         rivals = [h for h in self._state.rivals_on(gpu, need.holder_id) if h.kind != "desktop"]
-        ways = Ways(gpu, rivals, _ACTIONS)
-        return ways.enough_for(shortfall, host_bytes=self._host_bytes_for(need))
+        return partial(
+            Ways(gpu, rivals, _ACTIONS).enough_for, host_bytes=self._host_bytes_for(need)
+        )
 
     def _host_bytes_for(self, need: Need) -> float:
         """A kernel that is about to resume does not count, or two could never change places."""

@@ -58,7 +58,7 @@ class User:
             }
         fits = self.need and self.need["sizes"][GPU] <= free * GIB
         claims = (
-            [self.need | {"status": "fits" if fits else "short", "holder": "kernel"}]
+            [{"status": "fits" if fits else "short", "holder": "kernel"} | self.need]
             if self.need
             else []
         )

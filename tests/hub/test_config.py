@@ -114,7 +114,14 @@ def test_it_hides_nothing_that_is_set_for_all_spawners(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "option", [{"budget": "plenty"}, {"pin_timeout": "8h"}, {"pin_timeout": -1}, {"usage_days": 0}]
+    "option",
+    [
+        {"budget": "plenty"},
+        {"budget": "0GiB"},
+        {"pin_timeout": "8h"},
+        {"pin_timeout": -1},
+        {"usage_days": 0},
+    ],
 )
 def test_a_bad_value_fails_in_the_configuration(option):
     with pytest.raises(ValueError, match=repr(*option.values())):
@@ -134,7 +141,7 @@ add_service(c, url={port!r})""")
         if fault == "port":
             stack.enter_context(socket.create_server(("127.0.0.1", urlsplit(port).port)))
         elif fault == "package":  # Only the service has its directory on its path.
-            (tmp_path / "prometheus_client.py").write_text("raise ImportError('gone')")
+            (tmp_path / "prometheus_client.py").write_text("raise AttributeError('too old')")
         else:
             (tmp_path / "gpu-guard-requests.json").write_text("{")
             (tmp_path / "gpu-guard-usage.sqlite").mkdir()

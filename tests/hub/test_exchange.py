@@ -181,11 +181,31 @@ def test_a_request_ends_with_the_server_that_was_asked(service, says_goodbye):
     if says_goodbye:
         service.exchange.withdraw("owner", "")
     else:
-        service.now += 3600
-        service.exchange.expire()
+        for _ in range(2):
+            service.now += 3600
+            service.exchange.expire()
 
     [request] = service.report("asker").outgoing
     assert describe_answer(request) == "owner no longer holds memory there."
+
+
+def test_a_request_outlasts_a_short_silence(service):
+    service.ask("asker")
+
+    for seconds in (3600, 60):
+        service.now += seconds
+        service.exchange.expire()
+
+    assert len(service.report("owner", holding("GPU-a", 8)).incoming) == 1
+
+
+def test_a_request_is_about_what_the_server_that_is_asked_holds(service):
+    service.report("owner", holding("GPU-a", 12), server="second")
+
+    service.ask("asker")
+
+    [request] = service.report("owner", holding("GPU-a", 12), server="second").incoming
+    assert request.held_bytes == request.idle_bytes == 12 * GIB
 
 
 def test_the_first_releases_file_opens_whole(path):

@@ -2,11 +2,13 @@
 
 import pytest
 
-from hub.crowd import Crowd
+from hub.crowd import GPU, Crowd
 from hub.reports import holding
 from jupyter_gpu_guard.hub.messages import SILENT_SECONDS
-from jupyter_gpu_guard.hub.service.line.judge import TURN_SECONDS
-from jupyter_gpu_guard.hub.service.line.trust import ALLOWANCE, PATIENCE_SECONDS, REFILL_SECONDS
+from jupyter_gpu_guard.hub.service.line.asking import RESTLESS_SECONDS
+from jupyter_gpu_guard.hub.service.line.judge import TURN_SECONDS, Judge
+from jupyter_gpu_guard.hub.service.line.patience import PATIENCE_SECONDS
+from jupyter_gpu_guard.hub.service.line.trust import ALLOWANCE, REFILL_SECONDS
 from jupyter_gpu_guard.units import GIB
 
 
@@ -102,7 +104,61 @@ def test_a_turn_that_is_not_used_lapses(crowd):
 
     crowd.wait(8)
 
-    assert (crowd.deeds, liar.verdict.outlook) == (["honest ran"], "alone")
+    assert (crowd.deeds, liar.verdict.outlook) == (["honest ran"], "behind")
+    crowd.users[-1].state, liar.uses_turns = "idle", True
+    crowd.settle()
+    assert crowd.deeds[-2:] == ["honest parked", "liar ran"]
+
+
+def test_a_turn_cannot_grow_once_it_is_granted(crowd):
+    liar = crowd.user("liar")
+    liar.uses_turns = False
+    liar.ask_for(0)
+    liar.need |= {"status": "granted", "kind": "restore", "sizes": {GPU: 16 * GIB}}
+
+    crowd.user("honest").ask_for(2)
+
+    assert crowd.deeds == ["honest ran"]
+
+
+def test_a_large_need_is_not_starved_by_jobs_that_overlap(crowd):
+    workers = [crowd.user("one", 6, "busy"), crowd.user("other")]
+    crowd.user("large").ask_for(12)
+
+    for ending, starting in (workers, workers[::-1]) * 3:
+        if "large ran" not in crowd.deeds:
+            starting.ask_for(6)
+            crowd.wait(3 * PATIENCE_SECONDS)
+            ending.gib = 0
+            crowd.wait(2)
+
+    assert (crowd.deeds[0], crowd.deeds[-1]) == ("other ran", "large ran")
+
+
+def test_going_ahead_earns_no_patience_for_a_need_that_would_not_fit_anyway(crowd):
+    crowd.user("working", 2, "busy")
+    crowd.user("liar").ask_for(16)
+    crowd.wait(2 * PATIENCE_SECONDS)
+    honest = crowd.user("honest")
+
+    for _ in range(6):
+        honest.ask_for(2)
+        crowd.wait(12)
+
+    assert crowd.deeds == ["honest ran"] * 6
+
+
+def test_one_long_job_that_went_ahead_renews_patience_only_once(crowd):
+    first = crowd.user("first", 6, "busy")
+    crowd.user("liar").ask_for(16)
+    crowd.user("long").ask_for(6)
+    crowd.wait(2 * PATIENCE_SECONDS)
+    first.gib = 0
+    crowd.wait(3 * PATIENCE_SECONDS)
+
+    crowd.user("honest").ask_for(2)
+
+    assert crowd.deeds == ["long ran", "honest ran"]
 
 
 def test_a_waiter_that_falls_silent_leaves_the_line(crowd):
@@ -136,6 +192,93 @@ def test_a_user_who_never_uses_the_room_cannot_keep_another_copying(crowd, claim
     for _ in range(3):
         torment()
     assert victim.parks == ALLOWANCE + 1
+
+
+def test_small_turns_that_are_used_do_not_pay_for_large_lies(crowd):
+    crowd.user("working", 4, "busy")
+    victim, liar = crowd.user("victim"), crowd.user("liar")
+    liar.uses_turns = False
+
+    for _ in range(3 * ALLOWANCE):
+        victim.gib, liar.gib = 6, 0
+        liar.ask_for(12)
+        liar.need, liar.gib, liar.state = None, 1, "busy"
+        crowd.wait(2)
+
+    assert victim.parks == ALLOWANCE
+
+
+def use_up_allowance(crowd, user, but=0):
+    victim = crowd.user("victim")
+    user.uses_turns = False
+    for _ in range(ALLOWANCE - but):
+        victim.gib = 6
+        user.ask_for(12)
+    user.need, user.uses_turns = None, True
+    crowd.settle()
+    return victim
+
+
+def test_the_last_of_an_allowance_buys_a_whole_turn(crowd):
+    asker = crowd.user("asker")
+    owner = use_up_allowance(crowd, asker, but=1)
+    owner.gib, owner.obeys = 12, False
+    asker.ask_for(10)
+    crowd.user("later").ask_for(10)
+
+    owner.obeys = True
+    crowd.settle()
+
+    assert crowd.deeds[-2:] == ["victim parked", "asker ran"]
+
+
+def test_a_user_without_allowance_waits_last(crowd):
+    debtor = crowd.user("debtor")
+    use_up_allowance(crowd, debtor)
+    working = crowd.user("working", 14, "busy")
+    debtor.ask_for(4)
+    crowd.user("later").ask_for(14)
+
+    working.gib = 8
+    crowd.settle()
+
+    assert (debtor.verdict.outlook, debtor.verdict.others_ahead) == ("behind", 1)
+
+
+def test_an_owner_who_runs_small_cells_costs_the_asker_nothing_but_time(crowd):
+    owner, asker = crowd.user("owner", 12, "busy"), crowd.user("asker")
+    owner.obeys = False
+    asker.ask_for(8, "allocation")
+    for state in ("idle", "busy") * 4 * ALLOWANCE:
+        owner.state = state
+        crowd.wait(4)
+        assert asker.verdict.outlook in ("coming", "behind")
+
+    owner.state, owner.obeys = "idle", True
+    crowd.wait(RESTLESS_SECONDS + 12)
+
+    assert crowd.deeds == ["owner parked", "asker ran"]
+
+
+def test_owners_who_are_asked_together_hear_what_all_will_move(crowd):
+    owners = [crowd.user(name, 5) for name in ("one", "two", "three")]
+    for owner in owners:
+        owner.obeys = False
+
+    crowd.user("asker").ask_for(16)
+
+    assert {owner.told.parking_bytes for owner in owners} == {15 * GIB}
+
+
+def test_a_line_that_cannot_be_planned_is_left_to_its_servers(crowd, monkeypatch):
+    crowd.user("working", 14, "busy")
+    asker = crowd.user("asker")
+    asker.ask_for(8)
+
+    monkeypatch.setattr(Judge, "judge", lambda *_: 1 / 0)
+    crowd.wait(12)
+
+    assert asker.verdict.outlook == "alone"
 
 
 def test_users_who_use_their_turns_take_any_number(crowd):

@@ -69,6 +69,18 @@ def test_old_figures_and_unknown_sizes_are_a_gap_too(service, held, age):
     assert rows(service) == []
 
 
+@pytest.mark.parametrize("reading", [{"gpus": []}, {"age_seconds": HOUR}])
+def test_a_server_that_reads_nothing_is_a_gap_unless_another_reads(service, reading):
+    hold_for(service, 1, "ada", server="blind", **reading)
+    assert rows(service) == []
+
+    service.report("ada", holding("GPU-a", 6))
+    service.now += 600
+    service.report("ada", holding("GPU-a", 6))
+
+    assert rows(service) == [("2026-03-01", "ada", 1, 1, 0.166667)]
+
+
 def test_a_server_that_stops_is_counted_until_then(service):
     service.report("ada", holding("GPU-a", 6))
     service.now += 600

@@ -33,7 +33,7 @@ class HubLine(SharedLine):
         #: Another user waits, and this server has kernels there or has yet to say.
         self.is_concerned = False
         self._anonymize = anonymize
-        #: If the service has said nothing more by then, it is not waited for.
+        #: If the service has not judged every claim again by then, it is not waited for.
         self._deadline = math.inf
         #: By claim, since an estimate that has been met is withdrawn before it ends.
         self._deeds: dict[str, tuple[Deed, ...]] = {}
@@ -45,7 +45,11 @@ class HubLine(SharedLine):
 
     def hear(self, directions: Directions | None) -> None:
         self.directions = directions
-        self._deadline = time.monotonic() + SILENT_SECONDS if self.claims else math.inf
+        judged = {verdict.id for verdict in (directions.verdicts if directions else ())}
+        if not self.claims:
+            self._deadline = math.inf
+        elif self.claims.keys() <= judged:
+            self._deadline = time.monotonic() + SILENT_SECONDS
         self.is_concerned &= directions is not None
 
     def amend(self, need: Need) -> Need:

@@ -10,7 +10,7 @@ from ...diagnosis.host import host_memory
 from ...model import Holder, State
 from ...room.turns import SHARE_OF_HOST_RAM
 from ...turns.offers import KernelOffers
-from ..messages import MAX_HOLDINGS, Occupant, Way
+from ..messages import MAX_HOLDINGS, Directions, Occupant, Way
 from .neighbours import Neighbours
 
 
@@ -44,9 +44,12 @@ def _ways(offered: Holder, offers: KernelOffers, hub: Neighbours) -> tuple[Way, 
         return ()
     ways: tuple[Way, ...] = ("release",) if "release" in offered.actions else ()
     if offered.kernel and offered.memory and "tensors" in offered.kernel.park_methods:
-        directions = hub.line.directions
-        own, others = offers.parked_bytes().values(), directions.parked_bytes if directions else 0
-        if (offered.memory.live_bytes or 0) <= _host_bytes_left(sum(own), others):
+        directions = hub.line.directions or Directions()
+        is_asked = any(ask.holder == offered.id and ask.way == "tensors" for ask in directions.asks)
+        # Kernels that are asked together all go, or none does.
+        beside = max(directions.parking_bytes - is_asked * offered.memory.movable_bytes, 0)
+        left = _host_bytes_left(sum(offers.parked_bytes().values()), directions.parked_bytes)
+        if (offered.memory.live_bytes or 0) + beside <= left:
             return (*ways, "tensors")
     return ways
 

@@ -103,9 +103,10 @@ class LineClient:
         anonymize = self._guard.settings.anonymize_users
         for ask in directions.asks:
             if any(one.holder == ask.holder and ask.way in one.ways for one in occupants):
+                other = ask.user and (ANONYMOUS if anonymize else ask.user)
                 request = ActionRequest(
-                    ANONYMOUS if anonymize else ask.user,
-                    other_user=True,
+                    other or "another notebook of yours",
+                    other_user=bool(other),
                     pin_timeout=self._hub.pin_timeout,
                 )
                 self._guard.turns.ask(ask.holder, ask.way, state, request)

@@ -6,7 +6,6 @@ import hashlib
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,6 +20,8 @@ from .reuse import Reused
 from .usage import Usage
 from .usage_views import Charter
 
+#: A server that is gone for this long without a goodbye has stopped.
+ABSENT_SECONDS = 300
 _OVERVIEW_SECONDS = 12
 
 
@@ -43,6 +44,7 @@ class Exchange:
         self.terms = terms
         self.lines = Lines(ledger, self.is_over_budget, anonymize=terms.anonymize_users)
         self._overview = Reused(self._prepare_overview, _OVERVIEW_SECONDS)
+        self._absent_since: dict[tuple[str, str], float] = {}
         self._alias_key = secrets.token_bytes()
 
     def report(self, user: str, report: Report) -> News:
@@ -86,8 +88,7 @@ class Exchange:
         """The server has stopped, and its kernels with it."""
         self.ledger.withdraw(user, server)
         self.usage.note(user, self.ledger)
-        with suppress(RefusedError):  # They lapse by themselves.
-            self.mailbox.close_for(user, server)
+        self.mailbox.close_for(user, server)
 
     def is_over_budget(self, user: str) -> bool:
         budget = self.terms.budget_bytes
@@ -109,9 +110,19 @@ class Exchange:
 
     def expire(self) -> None:
         for silent in self.ledger.expire():
-            self.withdraw(silent.user, silent.report.server)
+            self.usage.note(silent.user, self.ledger)
+        self._close_for_absent_servers()
         self.mailbox.expire()
         self.lines.expire()
+
+    def _close_for_absent_servers(self) -> None:
+        now, filings_of = self.ledger.clock(), self.ledger.filings_of
+        asked = {(one.owner, one.server) for one in self.mailbox.requests if not one.answer}
+        absent = ((user, server) for user, server in asked if server not in filings_of(user))
+        self._absent_since = {key: self._absent_since.get(key, now) for key in absent}
+        for key, since in self._absent_since.items():
+            if now - since > ABSENT_SECONDS:
+                self.mailbox.close_for(*key)
 
     async def _prepare_overview(self) -> Callable[[], Overview]:
         return partial(take_overview, self.ledger.copy(), self.terms.budget_bytes)
@@ -129,11 +140,11 @@ class Exchange:
         relief: Relief | None = None,
     ) -> None:
         shares = self.ledger.shares_of(owner).values()
-        idle = [share for share in shares if share.gpu in gpus and share.idle_since]
+        idle = [share.gpu for share in shares if share.gpu in gpus and share.idle_since]
         if not idle:
             raise RefusedError("busy", "None of that user's memory there is idle now.")
-        server = self.ledger.server_to_ask(owner, [share.gpu for share in idle])
-        self.mailbox.send(asker, owner, server, idle, note, relief)
+        report = self.ledger.report_to_ask(owner, idle)
+        self.mailbox.send(asker, owner, report, idle, note, relief)
 
     def _alias(self, user: str) -> str:
         """An id that cannot be traced to the name by trying names."""

@@ -34,10 +34,9 @@ class Filing:
 
     @property
     def is_known(self) -> bool:
-        """Whether it says what its user holds now. A server without kernels reads nothing."""
-        holdings = self.report.holdings
-        is_sized = all(holding.bytes is not None for holding in holdings)
-        return is_sized and (not holdings or self.report.age_seconds <= self.patience)
+        """Whether it says what its user holds now."""
+        is_sized = all(holding.bytes is not None for holding in self.report.holdings)
+        return is_sized and bool(self.report.gpus) and self.report.age_seconds <= self.patience
 
 
 class Ledger:
@@ -117,15 +116,15 @@ class Ledger:
                     return reported.used_bytes or 0
         return 0
 
-    def server_to_ask(self, user: str, gpus: Sequence[str]) -> str:
-        """Of a user's servers, the one whose idle kernels hold most on these GPUs."""
+    def report_to_ask(self, user: str, gpus: Sequence[str]) -> Report:
+        """That of the user's server whose idle kernels hold most on these GPUs."""
 
         def weight(filing: Filing) -> tuple[int, int]:
             there = [holding for holding in filing.report.holdings if holding.gpu in gpus]
             idle_kernels = (h for h in there if h.is_kernel and h.state == "idle")
             return sum(holding.bytes or 0 for holding in idle_kernels), len(there)
 
-        return max(self._filings[user].values(), key=weight).report.server
+        return max(self._filings[user].values(), key=weight).report
 
     def _index(self, user: str) -> None:
         for gpu in self._shares_by_user.pop(user, {}):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import secrets
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from ... import storage
 from ...model import GoneError, RefusedError
 from ...units import format_duration
-from ..messages import Answer, Relief, Request, Share
+from ..messages import Answer, Relief, Report, Request
 
 LIFETIME = timedelta(hours=24)
 PAUSE_BETWEEN_ASKS = timedelta(minutes=10)
@@ -41,24 +42,26 @@ class Mailbox:
         self,
         asker: str,
         owner: str,
-        server: str,
-        shares: Sequence[Share],
+        report: Report,
+        gpus: Sequence[str],
         note: str = "",
         relief: Relief | None = None,
     ) -> Request:
+        """To the owner's server that sent the report."""
         if self.problem and self._load():
             raise RefusedError("storage", "The Hub's admin has to repair the file of requests.")
+        there = [holding for holding in report.holdings if holding.gpu in gpus]
         request = Request(
             id=secrets.token_hex(8),
             at=datetime.now(timezone.utc),
             asker=asker,
             owner=owner,
-            server=server,
-            gpus=tuple(share.gpu for share in shares),
+            server=report.server,
+            gpus=tuple(gpus),
             note=note,
             relief=relief,
-            held_bytes=sum(share.bytes or 0 for share in shares),
-            idle_bytes=sum(share.idle_bytes for share in shares),
+            held_bytes=sum(holding.bytes or 0 for holding in there),
+            idle_bytes=sum(holding.bytes or 0 for holding in there if holding.state == "idle"),
         )
         earlier = [other for other in self.involving(asker) if other.asker == asker]
         waiting = (r for r in earlier if (r.owner, r.relief, r.answer) == (owner, relief, None))
@@ -82,7 +85,8 @@ class Mailbox:
         gone = Answer(choice="release", automatic=True, reason="nothing_held")
         for request in self.involving(owner):
             if (request.owner, request.server, request.answer) == (owner, server, None):
-                self.answer(owner, request.id, gone)
+                with suppress(RefusedError):  # It lapses by itself.
+                    self.answer(owner, request.id, gone)
 
     def expire(self) -> None:
         cutoff = datetime.now(timezone.utc) - LIFETIME

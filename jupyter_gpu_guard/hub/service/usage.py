@@ -76,7 +76,9 @@ class Usage:
         now, steady_now = self._clock(), ledger.clock()
         if (held := self._holdings.pop(user, None)) and steady_now <= held.until:
             self._count(user, held, now - (steady_now - held.since), now)
-        filings, shares = ledger.filings_of(user).values(), ledger.shares_of(user).values()
+        shares = ledger.shares_of(user).values()
+        # A server without kernels reads nothing, which is no gap in what the user's others see.
+        filings = [f for f in ledger.filings_of(user).values() if f.is_known or f.report.holdings]
         if filings and all(filing.is_known for filing in filings):
             self._holdings[user] = _Holding(
                 ledger.held_by(user) / GIB,

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import cache
 
-from ...messages import REPEAT_SECONDS, Deed, Directions, Standing
+from ...messages import REPEAT_SECONDS, Deed, Directions, Standing, Verdict
 from ...wording import ANONYMOUS
 from ..ledger import Ledger
 from .judge import Judge
@@ -35,6 +35,7 @@ class _GpuNews:
 
     asks: dict[Seat, list[Deed]] = field(default_factory=dict)
     parked_bytes: int = 0
+    parking_bytes: int = 0
     #: Their users.
     newcomers: set[str] = field(default_factory=set)
 
@@ -91,8 +92,8 @@ class Lines:
             began = time.thread_time()
             try:
                 self.judge_next()
-            except Exception:  # Its servers hear nothing, and go on by themselves.
-                log.exception("Could not plan a line.")
+            except Exception:  # Its servers get no verdicts, and go on by themselves.
+                log.exception("Could not tell a line its plan.")
             await asyncio.sleep((time.thread_time() - began) * (1 / _SHARE_OF_TIME - 1))
 
     def judge_next(self) -> bool:
@@ -104,9 +105,14 @@ class Lines:
         for gpu in gpus:
             self._changed.pop(gpu, None)
         hopeless = [entry.is_hopeless for entry in entries]
-        self._judge.judge(gpus, seats, entries)
-        if hopeless != [entry.is_hopeless for entry in entries]:
-            self._note_changes(gpus)  # Those behind it were planned as if it were served.
+        try:
+            self._judge.judge(gpus, seats, entries)
+            if hopeless != [entry.is_hopeless for entry in entries]:
+                # Those behind it were planned as if it would be served.
+                self._judge.judge(gpus, seats, entries)
+        except Exception:
+            log.exception("Could not plan a line.")
+            self._judge.leave_alone(entries)
         self._note_calls(gpus, entries)
         news_of = cache(self._news_of)
         for seat in seats:
@@ -161,7 +167,7 @@ class Lines:
             # Only after a restart is a server believed about how long it has waited.
             waited = (datetime.now(timezone.utc) - claim.since).total_seconds()
             joined_at = now - max(waited, 0) * (now - self._started_at < _REMEMBERED_SECONDS)
-            seat.entries.setdefault(key, Entry(seat, claim, joined_at, judged_at=now)).claim = claim
+            seat.entries.setdefault(key, Entry(seat, claim, joined_at, judged_at=now)).update(claim)
 
     def _note_changes(self, gpus: Iterable[str]) -> None:
         self._changed.update(dict.fromkeys(gpus))
@@ -213,7 +219,8 @@ class Lines:
         for entry in self._entries(self._seats_on[gpu]):
             for ask in (ask for ask in entry.asks if ask.occupant.gpu == gpu):
                 deed = Deed(user=entry.user, way=ask.deed.way, holder=ask.occupant.holder)
-                news.asks.setdefault(ask.seat, []).append(self._named(deed))
+                news.asks.setdefault(ask.seat, []).append(self._named(deed, ask.seat))
+                news.parking_bytes += ask.occupant.movable_bytes * (deed.way == "tensors")
         return news
 
     def _directions(self, seat: Seat, news_of: Callable[[str], _GpuNews]) -> Directions:
@@ -225,17 +232,20 @@ class Lines:
         return Directions(
             wanted=wanted,
             call=max([seat.told.call, *(self._calls[gpu] for gpu in wanted)]),
-            verdicts=tuple(
-                one.model_copy(update={"helped_by": tuple(map(self._named, one.helped_by))})
-                for one in verdicts
-            ),
+            verdicts=tuple(self._as_told(one, seat) for one in verdicts),
             asks=tuple(ask for one in news.values() for ask in one.asks.get(seat, ())),
             parked_bytes=max(parked, default=0),
+            parking_bytes=sum(one.parking_bytes for one in news.values()),
             newcomers=tuple(gpu for gpu, one in news.items() for _ in one.newcomers - {seat.user}),
         )
 
-    def _named(self, deed: Deed) -> Deed:
-        return deed.model_copy(update={"user": ANONYMOUS}) if self._anonymize else deed
+    def _as_told(self, verdict: Verdict, reader: Seat) -> Verdict:
+        deeds = tuple(self._named(deed, reader) for deed in verdict.helped_by)
+        return verdict.model_copy(update={"helped_by": deeds})
+
+    def _named(self, deed: Deed, reader: Seat) -> Deed:
+        other = ANONYMOUS if self._anonymize else deed.user
+        return deed.model_copy(update={"user": None if deed.user == reader.user else other})
 
     def _tell(self, seat: Seat, directions: Directions) -> None:
         assert seat.send

@@ -50,6 +50,7 @@ class Ask:
     seat: Seat
     occupant: Occupant
     deed: Deed
+    promised_bytes: int
     at: float
 
 
@@ -69,10 +70,17 @@ class Entry:
     #: For how long room has been kept for it, in all.
     kept_seconds: float = 0
     has_the_turn: bool = False
+    #: Its user was charged for it, and then keeps its place whatever allowance is left.
+    has_paid: bool = False
     has_paid_for_turn: bool = False
+    #: A park that it paid for did not happen.
+    has_credit: bool = False
     is_hopeless: bool = False
+    #: What has gone ahead of it, by GPU and user, and the patience that it got for that.
+    overtaken_by: Counter[tuple[str, str]] = field(default_factory=Counter)
+    renewals: int = 0
+    holds_until: float = -math.inf
     asks: list[Ask] = field(default_factory=list)
-    asks_by_user: Counter[str] = field(default_factory=Counter)
     helped_by: list[Deed] = field(default_factory=list)
 
     @property
@@ -87,3 +95,14 @@ class Entry:
     def is_waiting(self) -> bool:
         claim = self.claim
         return claim.kind != "estimate" and claim.status != "granted" and not self.has_the_turn
+
+    def update(self, claim: Claim) -> None:
+        """What has been granted is not planned again, and so cannot grow."""
+        if claim.status == "granted":
+            sizes = {gpu: min(n, claim.sizes.get(gpu, 0)) for gpu, n in self.claim.sizes.items()}
+            claim = self.claim.model_copy(update={"status": "granted", "sizes": sizes})
+        self.claim = claim
+
+    def go_to_the_back(self, now: float) -> None:
+        self.joined_at, self.kept_seconds, self.call = now, 0, 0
+        self.has_the_turn = self.has_paid = self.has_paid_for_turn = False
