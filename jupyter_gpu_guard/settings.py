@@ -42,7 +42,7 @@ class GpuGuardSettings(Configurable):
         None,
         allow_none=True,
         help="""Let idle notebooks give way by themselves when another needs the GPU's memory.
-        `None` leaves it off until the user turns it on. `True` or `False` decides for them.""",
+        `None` leaves it to the user, or to the Hub's admin. `True` or `False` decides for them.""",
     ).tag(config=True)
 
     allocation_timeout = Float(
@@ -73,8 +73,8 @@ class GpuGuardSettings(Configurable):
         None,
         allow_none=True,
         help="""Allow the driver's parking, which is experimental, and any parking by the idle
-        policy or an admin. `None` leaves those off until the user turns them on. `False` forbids
-        all parking, also by moving tensors.""",
+        policy or an admin while no turns are taken. `None` leaves those off until the user turns
+        them on. `False` forbids all parking, also by moving tensors.""",
     ).tag(config=True)
 
     action_timeout = Float(

@@ -426,7 +426,7 @@ Preferences:
         timeout_seconds: { type: number }
         action: { type: string }
         dry_run: { type: boolean }
-        needs_consent: { type: boolean, description: It parks only after the user has set `allow_park` too }
+        needs_consent: { type: boolean, description: 'Until the user has set `allow_park` too, it parks only by `tensors`, and only while turns are taken' }
 PreferencesChange:
   type: object
   additionalProperties: false

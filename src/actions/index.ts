@@ -102,17 +102,21 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
     });
 
     commands.addCommand(CommandIDs.pin, {
-      label: args =>
-        args.holder ? trans.__('Keep When Idle') : trans.__('Keep This Kernel When Idle'),
-      caption: () => {
+      label: args => {
+        const label = args.holder
+          ? trans.__('Keep When Idle')
+          : trans.__('Keep This Kernel When Idle');
         const seconds = model.preferences?.pin_timeout ?? null;
         return seconds === null
+          ? label
+          : trans.__('%1 (from Other Users for %2)', label, formatDuration(seconds, trans));
+      },
+      caption: () =>
+        (model.preferences?.pin_timeout ?? null) === null
           ? trans.__('Pin it, so that nothing releases, parks or shuts it down unless you name it.')
           : trans.__(
-              'Pin it. On this Hub, it still gives way to other users once it has been idle for %1.',
-              formatDuration(seconds, trans)
-            );
-      },
+              "Pin it. This Hub's admin limits for how long that keeps other users waiting."
+            ),
       isEnabled: args => !!holderOf(args)?.kernel,
       isToggled: args => !!holderOf(args)?.kernel?.pinned,
       execute: async args => {

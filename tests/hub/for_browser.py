@@ -29,7 +29,7 @@ def serve_requests(unix_users):
 
 
 def serve_turns(unix_users):
-    with running_hub(unix_users=unix_users, take_turns=True) as hub:
+    with running_hub(unix_users=unix_users, take_turns=True, pin_timeout=7200) as hub:
         servers = stories.three_users_of_whom_one_fits(hub)
         notebooks = stories.real_notebooks({role: servers[role] for role in ("owner", "bystander")})
         announce(hub, servers)

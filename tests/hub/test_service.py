@@ -19,7 +19,7 @@ from hub.reports import gpu, holding, report
 from jupyter_gpu_guard.hub.messages import MAX_BODY_BYTES, MAX_GPUS
 from jupyter_gpu_guard.units import GIB
 
-DOCS = (REPOSITORY / "docs" / "jupyterhub.md").read_text()
+DOCS = (REPOSITORY / "docs" / "hub-usage.md").read_text()
 SHARED = [gpu("GPU-a", used_gib=10)]
 REPORTS = {
     "owner": report(SHARED, [holding("GPU-a", 8)]),
@@ -237,7 +237,7 @@ def test_a_server_that_sends_nonsense_is_put_out_of_the_line(hub):
 
     with forging(hub, report([])):
         line = websocket.create_connection(url, header=hub.auth("forger"))
-        line.send('{"claims": "all of it"}')
+        line.send('{"standing": {"claims": "all of it"}}')
         assert line.recv_data() == (websocket.ABNF.OPCODE_CLOSE, (1008).to_bytes(2, "big"))
         line.shutdown()
 

@@ -23,7 +23,7 @@ def test_it_adds_its_figures_to_jupyters_metrics_and_has_no_requests(server, sim
     stories.fill_cache(notebook)
     server.holder("a.ipynb", state="idle")
 
-    docs = (REPOSITORY / "docs" / "jupyterhub.md").read_text()
+    docs = (REPOSITORY / "docs" / "hub-usage.md").read_text()
     assert scrape().keys() == set(re.findall(r"^\| `(gpu_guard_(?!hub)\w+)`", docs, re.M))
     [held] = scrape()["gpu_guard_held_bytes"]
     assert held.labels == {"gpu": simulator.uuids[0], "kind": "kernel", "state": "idle"}

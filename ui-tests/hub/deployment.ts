@@ -8,7 +8,7 @@ import { type Browser, expect, type Page, test as base } from '@playwright/test'
 import { Lab, type Notebook } from '../support/lab';
 import { notebookOf } from '../support/server';
 
-type Role = 'owner' | 'asker' | 'remote' | 'admin';
+type Role = 'owner' | 'asker' | 'bystander' | 'remote' | 'admin';
 
 interface IDeployment {
   url: string;
@@ -16,11 +16,12 @@ interface IDeployment {
   tokens: Record<'owner' | 'asker', string>;
 }
 
-/** A JupyterHub with two nodes. On the second, the user `remote` is training. */
+/** A JupyterHub with two nodes, as tests/hub/for_browser.py sets it up. */
 class Hub {
   constructor(
     private readonly _browser: Browser,
-    private readonly _deployment: IDeployment
+    private readonly _deployment: IDeployment,
+    private readonly _tell: (line: string) => Promise<unknown>
   ) {}
 
   get names(): Record<Role, string> {
@@ -37,13 +38,27 @@ class Hub {
     return page;
   }
 
+  /** Where turns are taken, have a user without a browser run, start or interrupt a cell. */
+  async run(
+    role: 'owner' | 'bystander',
+    code: string,
+    how: 'run' | 'start' | 'interrupt' = 'run'
+  ): Promise<void> {
+    await this._tell(JSON.stringify([role, code, how]));
+  }
+
   /** Log in to JupyterLab, with a new notebook open. */
-  async work(role: 'owner' | 'asker', name: string, cells: string[]): Promise<IDesk> {
+  async work(
+    role: 'owner' | 'asker',
+    name: string,
+    cells: string[],
+    kernel = 'python3'
+  ): Promise<IDesk> {
     const server = `user/${this.names[role]}`;
     const written = await fetch(`${this._deployment.url}${server}/api/contents/${name}`, {
       method: 'PUT',
       headers: { Authorization: `token ${this._deployment.tokens[role]}` },
-      body: JSON.stringify({ type: 'notebook', content: notebookOf(cells) })
+      body: JSON.stringify({ type: 'notebook', content: notebookOf(cells, kernel) })
     });
     expect(written.ok).toBe(true);
     const page = await this.visit(role, `${server}/lab/tree/${name}`);
@@ -62,13 +77,18 @@ export const test = base.extend<{ hub: Hub; deploymentArgs: string[] }>({
   deploymentArgs: [[], { option: true }],
 
   hub: async ({ browser, deploymentArgs }, use) => {
-    const python = spawn('python', ['-m', 'hub.deployment', ...deploymentArgs], {
+    const python = spawn('python', ['-m', 'hub.for_browser', ...deploymentArgs], {
       cwd: path.join(__dirname, '../../tests'),
       stdio: ['pipe', 'pipe', 'inherit']
     });
     const exited = once(python, 'exit');
-    const announced = await createInterface(python.stdout)[Symbol.asyncIterator]().next();
-    await use(new Hub(browser, JSON.parse(announced.value as string) as IDeployment));
+    const lines = createInterface(python.stdout)[Symbol.asyncIterator]();
+    const answer = async () => JSON.parse((await lines.next()).value as string) as unknown;
+    const tell = (line: string) => {
+      python.stdin.write(`${line}\n`);
+      return answer();
+    };
+    await use(new Hub(browser, (await answer()) as IDeployment, tell));
     await Promise.all(browser.contexts().map(context => context.close()));
     python.stdin.end();
     await exited;

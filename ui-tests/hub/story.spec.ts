@@ -4,7 +4,7 @@ import { expect } from '@playwright/test';
 import { button, hold } from '../support/lab';
 import { test } from './deployment';
 
-const NOTE = '<img src=x> my run is due';
+const NOTE = `<img src=x> my run is due${' very'.repeat(30)} soon`;
 
 test('a user asks for idle memory, its owner releases it, and the admin sees it', async ({
   hub
@@ -42,6 +42,7 @@ test('a user asks for idle memory, its owner releases it, and the admin sees it'
       expect(violations).toEqual([]);
       await admin.getByRole('button', { name: 'Toggle dark mode' }).click();
     }
+    await expect(admin.getByRole('img', { name: /^Everyone/ }).locator('.gpu-gap')).toHaveCount(5);
     await admin.getByRole('searchbox').fill('node-2');
     await expect(rowOf(names.owner)).toHaveCount(0);
     await admin.getByRole('searchbox').clear();
@@ -49,19 +50,29 @@ test('a user asks for idle memory, its owner releases it, and the admin sees it'
 
   await test.step('the asker asks', async () => {
     await button(asker.lab.row(names.owner), /Ask for It Back/).click();
+    await expect(asker.lab.dialog).toContainText('up to 200 characters');
     await asker.lab.dialog.getByRole('textbox').fill(NOTE);
     await button(asker.lab.dialog, 'Ask').click();
     await expect(asker.lab.toast('has been asked')).toBeVisible();
+    await expect(asker.lab.row(names.owner)).toContainText('Asked, with no answer yet.');
+    await expect(button(asker.lab.row(names.owner), /Ask for It Back/)).toHaveCount(0);
   });
 
   await test.step('the owner is told at once, and again on return', async () => {
     const request = owner.lab.toast(`${names.asker} asks`);
-    await expect(request).toContainText(NOTE);
+    await expect(request).toContainText(NOTE.slice(0, 30));
+    await expect(owner.lab.panel).toContainText(NOTE);
     await owner.page.reload();
     await expect(request.getByRole('button')).toContainText(['Release', 'Park', 'Keep']);
     await expect(owner.page.locator('img[src="x"]')).toHaveCount(0);
+    await request.getByText('Read All').click();
+    await expect(owner.lab.dialog).toContainText(NOTE);
+    await owner.lab.dialog.getByRole('button').click();
 
-    await request.getByText('Release', { exact: true }).click();
+    await request.getByText('Release', { exact: true }).dblclick();
+    await expect(owner.lab.toast('That freed 9 GiB')).toBeVisible();
+    await expect(owner.lab.panel).not.toContainText(NOTE);
+    await expect(owner.lab.toast(/gone|has been answered/)).toHaveCount(0);
   });
 
   await test.step('the asker sees the answer, and the cell runs', async () => {
@@ -77,6 +88,27 @@ test('a user asks for idle memory, its owner releases it, and the admin sees it'
   await test.step("the admin's request is answered by the owner's server", async () => {
     await button(rowOf(names.owner), 'Park').click();
     await expect(admin.getByText(`${names.owner} has parking turned off.`)).toBeVisible();
+  });
+
+  await test.step("the admin's page fits a phone", async () => {
+    await admin.setViewportSize({ width: 360, height: 740 });
+    const overflows = (all: Element[]) =>
+      all.filter(one => one.scrollWidth > one.clientWidth).length;
+    expect(await admin.locator('html, .gpu-table').evaluateAll(overflows)).toBe(0);
+  });
+
+  await test.step("where the admin allows the driver's parking, consent is still the user's", async () => {
+    const options = button(asker.lab.panel, 'GPU Guard options');
+    const consent = () =>
+      asker.page.evaluate(() => window.jupyterapp.commands.isToggled('gpu-guard:allow-park'));
+    expect(await consent()).toBe(false);
+    await options.click();
+    await asker.page.getByText("Allow the Driver's Parking").click();
+    await button(asker.lab.dialog, 'Turn On Parking').click();
+    await expect.poll(consent).toBe(true);
+    await options.click();
+    await asker.page.getByText("Allow the Driver's Parking").click();
+    await expect.poll(consent).toBe(false);
   });
 
   expect([...owner.lab.errors, ...asker.lab.errors]).toEqual([]);

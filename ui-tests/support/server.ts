@@ -22,11 +22,11 @@ export function answers(serverUrl: string): Promise<boolean> {
   );
 }
 
-export function notebookOf(sources: string[]): object {
+export function notebookOf(sources: string[], kernel = 'python3'): object {
   return {
     nbformat: 4,
     nbformat_minor: 5,
-    metadata: { kernelspec: { name: 'python3', display_name: 'Python 3' } },
+    metadata: { kernelspec: { name: kernel, display_name: 'Python 3' } },
     cells: sources.map((source, index) => ({
       id: `cell-${index}`,
       cell_type: 'code',
