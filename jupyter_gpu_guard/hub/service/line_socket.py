@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import time
 from contextlib import suppress
 
 from pydantic import ValidationError
@@ -13,13 +15,14 @@ from ..messages import Directions, FromServer, FromService
 from .handlers import UserApiHandler
 from .line import Seat
 
-#: Nothing is read from a server for this long after each of its messages.
+#: A message that comes this soon after the last one holds up its server's next for as long.
 _PAUSE_SECONDS = 0.02
 _POLICY_VIOLATION = 1008
 
 
 class LineHandler(UserApiHandler, WebSocketHandler):
     _seat: Seat | None = None
+    _handled_at = -math.inf
 
     async def prepare(self) -> None:
         await super().prepare()
@@ -32,6 +35,7 @@ class LineHandler(UserApiHandler, WebSocketHandler):
         self._seat = self.exchange.lines.connect(self.user, self._server, self._direct)
 
     async def on_message(self, message: str | bytes) -> None:
+        is_hasty = time.monotonic() - self._handled_at < _PAUSE_SECONDS
         try:
             # From the cache, so that a token that is revoked ends this connection too.
             token = self.hub_auth.get_token(self)
@@ -41,7 +45,9 @@ class LineHandler(UserApiHandler, WebSocketHandler):
                 self._receive(self._seat, FromServer.model_validate_json(message))
         except (ValidationError, RefusedError):
             self.close(_POLICY_VIOLATION)
-        await asyncio.sleep(_PAUSE_SECONDS)
+        if is_hasty:
+            await asyncio.sleep(_PAUSE_SECONDS)
+        self._handled_at = time.monotonic()
 
     def on_close(self) -> None:
         seat, self._seat = self._seat, None
