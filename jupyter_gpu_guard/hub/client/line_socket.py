@@ -6,9 +6,10 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from tornado.websocket import WebSocketClientConnection, WebSocketClosedError
+from tornado.websocket import WebSocketClientConnection
 
 from ..messages import Directions, FromServer, FromService, News, Report, Standing
+from ..sending import send
 
 
 class LineSocket:
@@ -26,11 +27,11 @@ class LineSocket:
                 yield message.directions
 
     def tell(self, standing: Standing) -> None:
-        self._send(FromServer(standing=standing))
+        send(self._socket, FromServer(standing=standing))
 
     async def report(self, report: Report, patience: float) -> News | None:
         """``None`` if the socket has closed, as it does when no answer comes."""
-        self._send(FromServer(report=report))
+        send(self._socket, FromServer(report=report))
         with suppress(asyncio.TimeoutError):
             return await asyncio.wait_for(self._news.get(), patience)
         self.close()
@@ -40,9 +41,3 @@ class LineSocket:
         self.is_open = False
         self._news.put_nowait(None)
         self._socket.close()
-
-    def _send(self, message: FromServer) -> None:
-        """Whoever reads the directions hears that it has closed."""
-        with suppress(WebSocketClosedError):
-            sending = self._socket.write_message(message.model_dump_json())
-            sending.add_done_callback(lambda sent: sent.cancelled() or sent.exception())

@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from contextlib import suppress
 
 from pydantic import ValidationError
-from tornado.websocket import WebSocketClosedError, WebSocketHandler
+from tornado.websocket import WebSocketHandler
 
 from ...model import RefusedError
 from ..messages import Directions, FromServer, FromService
+from ..sending import send
 from .handlers import UserApiHandler
 from .line import Seat
 
@@ -59,16 +59,11 @@ class LineHandler(UserApiHandler, WebSocketHandler):
             self.exchange.stand(seat, message.standing)
         if message.report:
             self.exchange.ledger.admit(self.user)
-            self._send(FromService(news=self.exchange.report(self.user, message.report)))
+            send(self, FromService(news=self.exchange.report(self.user, message.report)))
 
     def _direct(self, directions: Directions | None) -> None:
         if directions is None:  # The same server has connected again.
             self._seat = None
             self.close()
         else:
-            self._send(FromService(directions=directions))
-
-    def _send(self, message: FromService) -> None:
-        with suppress(WebSocketClosedError):
-            sending = self.write_message(message.model_dump_json())
-            sending.add_done_callback(lambda sent: sent.cancelled() or sent.exception())
+            send(self, FromService(directions=directions))

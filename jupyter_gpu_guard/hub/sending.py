@@ -1,0 +1,16 @@
+"""How either end writes to the line's WebSocket."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from tornado.websocket import WebSocketClientConnection, WebSocketClosedError, WebSocketHandler
+
+from .messages import Message
+
+
+def send(socket: WebSocketClientConnection | WebSocketHandler, message: Message) -> None:
+    """Without waiting or failing. Whoever reads from the socket hears that it has closed."""
+    with suppress(WebSocketClosedError):
+        sending = socket.write_message(message.model_dump_json())
+        sending.add_done_callback(lambda sent: sent.cancelled() or sent.exception())
