@@ -101,18 +101,19 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
       }
     });
 
+    const pinTimeout = () => model.preferences?.pin_timeout ?? null;
     commands.addCommand(CommandIDs.pin, {
       label: args => {
         const label = args.holder
           ? trans.__('Keep When Idle')
           : trans.__('Keep This Kernel When Idle');
-        const seconds = model.preferences?.pin_timeout ?? null;
+        const seconds = pinTimeout();
         return seconds === null
           ? label
           : trans.__('%1 (from Other Users for %2)', label, formatDuration(seconds, trans));
       },
       caption: () =>
-        (model.preferences?.pin_timeout ?? null) === null
+        pinTimeout() === null
           ? trans.__('Pin it, so that nothing releases, parks or shuts it down unless you name it.')
           : trans.__(
               "Pin it. This Hub's admin limits for how long that keeps other users waiting."
