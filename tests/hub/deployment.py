@@ -149,9 +149,10 @@ class Hub:
         return None
 
     def ask_without_server(self, role, uuid):
-        """Ask the first holder of a GPU for it, with a made-up report."""
+        """Ask the owner for a GPU, with a made-up report."""
         news = self.service(role, "POST", "api/v1/report", json=report([gpu(uuid, 1)])).json()
-        ask = {"neighbour": news["neighbours"][0]["id"], "gpus": [uuid]}
+        [owner] = [one for one in news["neighbours"] if one["user"] == self.names["owner"]]
+        ask = {"neighbour": owner["id"], "gpus": [uuid]}
         assert self.service(role, "POST", "api/v1/requests", json=ask).ok
 
     def demand(self, role, uuid, relief):

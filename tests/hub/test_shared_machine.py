@@ -169,7 +169,7 @@ def test_a_request_waits_while_its_owner_works_and_ends_with_the_memory(hub, own
 
     notebook.restart()
 
-    eventually(lambda: "no longer holds memory" in hub.service("admin", "GET", "admin").text)
+    eventually(lambda: "no longer holds memory" in hub.table("requests")[0])
     assert not owner.get("requests")["incoming"]
 
 
