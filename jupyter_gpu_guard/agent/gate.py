@@ -5,11 +5,14 @@ from __future__ import annotations
 import signal
 import threading
 from collections import deque
-from typing import Callable
+from contextlib import contextmanager
+from typing import Callable, Iterator
 
 from .threads import MainThread
 
 _ENDED = "The cell did not run: its wait for room on the GPU was ended."
+#: How often a wait looks for an interrupt: one that comes as it goes to sleep does not wake it.
+_INTERRUPT_SECONDS = 0.1
 
 
 class Gate:
@@ -127,11 +130,16 @@ class Gate:
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
         """The main thread does the agent's work meanwhile, as it would between cells."""
-        jobs = self._jobs if threading.current_thread() is threading.main_thread() else deque()
-        with self._changed:
-            self._changed.wait_for(lambda: jobs or is_over())
-        while jobs:
-            _without_interrupt(jobs.popleft())
+        if threading.current_thread() is not threading.main_thread():
+            with self._changed:
+                self._changed.wait_for(is_over)
+            return
+        with _interrupts_put_off() as interrupts:
+            with self._changed:
+                while not (interrupts or self._jobs or is_over()):
+                    self._changed.wait(_INTERRUPT_SECONDS)
+            while self._jobs:
+                self._jobs.popleft()()
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
         with self._changed:
@@ -142,12 +150,13 @@ class Gate:
         self._call_on_loop(callback)
 
 
-def _without_interrupt(job: Callable[[], None]) -> None:
-    """An interrupt is meant for the wait, so it is put off until the job is done."""
+@contextmanager
+def _interrupts_put_off() -> Iterator[list[object]]:
+    """An interrupt is meant for the wait, and must not strike in a job or inside a lock."""
     interrupts: list[object] = []
     handler = signal.signal(signal.SIGINT, lambda *_: interrupts.append(True))
     try:
-        job()
+        yield interrupts
     finally:
         signal.signal(signal.SIGINT, handler)
     if interrupts:

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 WIDGET = """
@@ -62,6 +64,25 @@ def test_an_interrupt_ends_the_wait_with_the_cells_unrun(closed):
     closed.ask("open_gate")
     assert closed.value("ran") == "[]"
     assert closed.attempt("pass")["execution_count"] == 3
+
+
+def test_an_interrupt_that_does_not_wake_the_main_thread_ends_the_wait_too(torch_kernel, tmp_path):
+    """So it is with a signal that comes just as that thread goes to sleep."""
+    kernel, pipe = torch_kernel, tmp_path / "pipe"
+    os.mkfifo(pipe)
+    kernel.run(
+        "import _thread, pathlib, threading\n"
+        f"def interrupt(): pathlib.Path({str(pipe)!r}).read_text(); _thread.interrupt_main()\n"
+        "threading.Thread(target=interrupt, daemon=True).start()"
+    )
+    kernel.ask("hold_cell")
+    cell = kernel.client.execute("ran = True")
+    kernel.wait_for("gpu_guard_event", event="gate_waiting")
+
+    pipe.write_text("")
+
+    assert kernel.reply(cell)["ename"] == "KeyboardInterrupt"
+    assert kernel.value("'ran' in globals()") == "False"
 
 
 def test_what_clients_send_on_their_own_neither_hangs_nor_asks_for_a_resume(closed):
