@@ -5,6 +5,7 @@ import signal
 import pytest
 from jupyter_client import BlockingKernelClient
 from support.cells import CONTEXT, take
+from support.kernel import execute
 from support.parking import parkable, parked
 from support.waiting import eventually
 
@@ -132,16 +133,13 @@ def test_it_resumes_by_itself_when_its_server_hangs(start_server, simulator, con
     server = start_server(simulator)
     notebook, _ = parked(server, "A.ipynb", 6)
     client = connect_to(server, notebook)
-
-    def attempt():
-        code = "assert (model.item(), str(model.device)) == (7, 'cuda:0')"
-        return client.execute(code, reply=True, timeout=60)["content"]
+    code = "assert (model.item(), str(model.device)) == (7, 'cuda:0')"
 
     server.process.send_signal(signal.SIGSTOP)
     try:
         with simulator.occupied(6 * GIB):
-            assert "GPU Guard is not answering. There is no room" in attempt()["evalue"]
-        assert attempt()["status"] == "ok"
+            assert "GPU Guard is not answering. There is no room" in execute(client, code)["evalue"]
+        assert execute(client, code)["status"] == "ok"
     finally:
         server.process.send_signal(signal.SIGCONT)
     assert server.holder("A.ipynb", state="idle")["bytes"] == 6 * GIB + CONTEXT

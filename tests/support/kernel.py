@@ -14,6 +14,8 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_gpu_guard.agent import install_expression
 from jupyter_gpu_guard.agent.protocol import REQUEST, VERSION
 
+from .waiting import eventually
+
 TIMEOUT = 60
 
 
@@ -29,6 +31,16 @@ def relays(kernel):
     arguments = ["gpu-guard-relay", str(kernel.pid)]
     processes = psutil.process_iter(["cmdline"])
     return [one for one in processes if (one.info["cmdline"] or [])[4:6] == arguments]
+
+
+def execute(client, code, **options):
+    """The reply. A kernel goes on aborting requests for a moment after it reports an error."""
+
+    def unless_aborted():
+        reply = client.execute(code, reply=True, timeout=TIMEOUT, **options)["content"]
+        return reply["status"] != "aborted" and reply
+
+    return eventually(unless_aborted)
 
 
 class Kernel:
@@ -81,7 +93,7 @@ class Kernel:
         return {variable["name"]: variable for variable in self.ask("inspect")["variables"]}
 
     def attempt(self, code):
-        return self.reply(self.client.execute(code, stop_on_error=False))
+        return execute(self.client, code, stop_on_error=False)
 
     def run(self, code):
         reply = self.attempt(code)
@@ -89,8 +101,8 @@ class Kernel:
 
     def value(self, expression):
         """The expression's repr, leaving the history alone."""
-        request = self.client.execute("", silent=True, user_expressions={"v": expression})
-        result = self.reply(request)["user_expressions"]["v"]
+        reply = execute(self.client, "", silent=True, user_expressions={"v": expression})
+        result = reply["user_expressions"]["v"]
         assert result["status"] == "ok", result
         return result["data"]["text/plain"]
 
