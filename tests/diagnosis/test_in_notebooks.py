@@ -1,8 +1,11 @@
 """Real kernels fail on a simulated GPU, and a real server explains why."""
 
+import psutil
 import pytest
 from diagnosis.machines import TENSORFLOW_HANDLE
 from support.cells import hold, holding_script, take
+from support.kernel import relays
+from support.turns import UNTIL_DONE
 from support.waiting import eventually
 
 CONVOLVE = f"{take('x', 0.01)}\ntorch.nn.functional.conv2d(x, x)"
@@ -91,7 +94,13 @@ def test_an_old_log_and_a_line_from_an_earlier_cell_are_not_the_failure(server):
     path = f"kernels/{notebook.kernel_id}/output"
     assert server.request("POST", path, body).json() == {"diagnosis": None}
     notebook.run(take("x", 0.01))
-    notebook.run(f"import os, time; os.write(2, {TENSORFLOW_HANDLE.encode()!r}); time.sleep(0.5)")
+    eventually(lambda: relays(psutil.Process(notebook.value("__import__('os').getpid()"))))
+    cell = notebook.start(f"import os; os.write(2, {TENSORFLOW_HANDLE.encode()!r})\n{UNTIL_DONE}")
+    # The relay dates a line when it passes it on, and the guard hears by itself that a cell ends.
+    notebook.wait(cell, until=lambda cell: TENSORFLOW_HANDLE in cell.stderr)
+    server.holder("train.ipynb", lambda holder: holder["kernel"]["running_cell"])
+    (server.root / "done").touch()
+    server.holder("train.ipynb", lambda holder: not holder["kernel"]["running_cell"])
 
     notebook.start("import ctypes; ctypes.string_at(0)")
 
