@@ -1,4 +1,7 @@
+import contextlib
+import cProfile
 import json
+import pstats
 import re
 from pathlib import Path
 
@@ -15,8 +18,10 @@ from support.server import Server
 from support.waiting import eventually
 
 import jupyter_gpu_guard.server
+from jupyter_gpu_guard.api.bodies import read_body
 from jupyter_gpu_guard.api.hub_routes import hub_routes
 from jupyter_gpu_guard.api.routes import ROUTES
+from jupyter_gpu_guard.model import BadRequestError
 from jupyter_gpu_guard.simulator import Simulator
 from jupyter_gpu_guard.units import GIB
 
@@ -165,38 +170,54 @@ wrong = st.one_of(
     st.lists(values, max_size=900).map(lambda items: [*items, "text", 1]),
     st.dictionaries(st.text(), values, max_size=3),
 )
+FIELDS = ["gpus", "names", "pids", "text", "answer", "allow_park", "force", "unknown"]
 
 
-@pytest.mark.parametrize(
-    ("method", "path"), [each for each in OPERATIONS if each[0] in ("POST", "PATCH")]
-)
-def test_a_bad_body_of_any_shape_is_refused_with_next_to_no_work(machine, method, path):
-    server, holder, notebook = machine
-    path = path.replace("holders/release", f"holders/{holder['id']}")
-    path = path.replace("kernels/release", f"kernels/{notebook.kernel_id}")
-    fields = ["gpus", "names", "pids", "text", "answer", "allow_park", "force", "unknown"]
-    schedule = Path(f"/proc/{server.process.pid}/schedstat")
-    server.request(method, path, {"unknown": 1})  # The first body of all loads the schemas.
+def for_bad_bodies(check):
+    """Call it with each of many bodies that no route takes."""
 
     @settings(
         max_examples=25,
         phases=[Phase.explicit, Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    @given(st.dictionaries(st.sampled_from(fields), wrong, min_size=1) | wrong.filter(bool))
+    @given(st.dictionaries(st.sampled_from(FIELDS), wrong, min_size=1) | wrong.filter(bool))
     @example({"gpus": [1] * 300_000})
     @example({"gpus": [{"a": n} for n in range(3000)]})
     @example({"gpus": [str(n) for n in range(1000)]})
     @example({"names": ["\ud83d"]})
     @example({str(n): n for n in range(50_000)})
-    def check(body):
-        # The CPU time of the event loop's thread, which is what would hold other requests up.
-        before = int(schedule.read_text().split()[0])
-        response = server.request(method, path, data=json.dumps(body, separators=",:"))
-        assert (response.status_code, len(response.text) < 400) == (400, True)
-        assert int(schedule.read_text().split()[0]) - before < 100_000_000
+    def each(body):
+        check(json.dumps(body, separators=",:").encode())
 
-    check()
+    each()
+
+
+@pytest.mark.parametrize(
+    ("method", "path"), [each for each in OPERATIONS if each[0] in ("POST", "PATCH")]
+)
+def test_a_bad_body_of_any_shape_is_refused_in_few_words(machine, method, path):
+    server, holder, notebook = machine
+    path = path.replace("holders/release", f"holders/{holder['id']}")
+    path = path.replace("kernels/release", f"kernels/{notebook.kernel_id}")
+
+    def check(content):
+        response = server.request(method, path, data=content)
+        assert (response.status_code, len(response.text) < 400) == (400, True)
+
+    for_bad_bodies(check)
+
+
+@pytest.mark.parametrize("name", ["ActionRequest", "KernelChange"])  # Those that take lists.
+def test_a_bad_body_is_refused_with_next_to_no_work(name):
+    read_body(b"{}", name)  # The first body of all loads the schemas.
+
+    def check(content):
+        with cProfile.Profile() as profile, contextlib.suppress(BadRequestError):
+            read_body(content, name)
+        assert pstats.Stats(profile).total_calls < 200_000
+
+    for_bad_bodies(check)
 
 
 def test_polling_is_answered_304_and_is_not_activity(machine):
