@@ -18,7 +18,10 @@ from .threads import undisturbed
 Result = TypeVar("Result")
 
 _SLICE_SECONDS = 0.003
-_UNINTERRUPTED_SECONDS = 0.02
+#: Longer than a crowded machine keeps a thread off the CPU. It is also how long a slice may wait
+#: for a thread that never gives up the GIL, and the slice is then longer by a share of its wait.
+_UNINTERRUPTED_SECONDS = 0.25
+_SHARE_OF_WAIT = 0.1
 #: Python 3.12 starts with a few hundred objects frozen.
 _FROZEN_AT_START = 1000
 #: Counting frozen objects cannot be done in slices. In a heap of this many blocks it is brief.
@@ -91,8 +94,10 @@ def is_frozen() -> bool:
 
 def _take_slice(look: Look) -> bool:
     """Whether the look is finished."""
+    asked = time.monotonic()
     with undisturbed(_UNINTERRUPTED_SECONDS):  # Or a thread could miss an object's memory.
-        deadline = time.monotonic() + _SLICE_SECONDS
+        waited = min(time.monotonic() - asked, _UNINTERRUPTED_SECONDS)
+        deadline = time.monotonic() + _SLICE_SECONDS + waited * _SHARE_OF_WAIT
         try:
             return all(time.monotonic() < deadline for _ in look.steps)
         finally:

@@ -112,11 +112,12 @@ def undisturbed(seconds: float = 600) -> Iterator[None]:
     interval = sys.getswitchinterval()
     sys.setswitchinterval(max(interval, seconds))
     raised = sys.getswitchinterval()
-    # A thread that already waits for the interpreter would still cut in after the old interval.
-    time.sleep(1e-6)
     collects = gc.isenabled()
     gc.disable()
     try:
+        # A thread that already waits for the GIL would cut in after the old interval, unless the
+        # GIL has changed hands meanwhile. A sleep does not make sure of that on a crowded machine.
+        in_background(lambda: None).result()
         yield
     finally:
         if collects:

@@ -96,6 +96,17 @@ def test_a_look_leaves_the_interpreters_settings_as_they_were(torch_kernel):
     assert kernel.value(settings) == before
 
 
+def test_a_look_keeps_other_threads_out_for_longer_than_a_crowded_machine_stalls_it(torch_kernel):
+    kernel = torch_kernel
+    kernel.run(
+        "import sys; x = gib(1); intervals = set(); address = torch.UntypedStorage.data_ptr\n"
+        "def note(storage): intervals.add(sys.getswitchinterval()); return address(storage)\n"
+        "torch.UntypedStorage.data_ptr = note"
+    )
+    assert list(kernel.variables()) == ["x"]
+    assert kernel.value("intervals") == "{0.25}"
+
+
 def test_under_a_guis_loop_the_agent_asks_to_be_woken(kernel):
     kernel.run(GUI_LOOP)
     cell = kernel.wait_for("stream")["parent_header"]["msg_id"]

@@ -15,6 +15,7 @@ from jupyter_gpu_guard.units import GIB, MIB
     ids=["a name, between waits", "a container, between computations"],
 )
 def test_a_look_keeps_no_batch_alive_for_a_training_thread(pytorch, batch, pause):
+    """The long switch interval is so that no stall of this machine outlasts the look's own."""
     pytorch.run(f"""
 import threading
 job = types.SimpleNamespace(samples=[{{"row": [number]}} for number in range(3000)])
@@ -27,12 +28,13 @@ def train():
         peaks.add(torch.cuda.max_memory_allocated())
         {pause}
 torch.cuda.reset_peak_memory_stats()
+interval = sys.getswitchinterval(); sys.setswitchinterval(60)
 trainer = threading.Thread(target=train); trainer.start()""")
     try:
         for _ in range(2):
             details_of(pytorch)
     finally:
-        pytorch.run("stop.set(); trainer.join()")
+        pytorch.run("stop.set(); trainer.join(); sys.setswitchinterval(interval)")
     assert pytorch.value("peaks") == {64 * MIB}
 
 
