@@ -170,18 +170,18 @@ static void restore(struct slot *slot) {
 /* PyTorch's allocator. After a first failure it empties its own cache and asks again, so only
  * the second failure waits. */
 
-static __thread struct { size_t size, created; bool has_failed; } request;
+static __thread struct { size_t size, created; bool has_failed, has_given_up; } request;
 
 static void note_outcome(int error) {
     bool had_failed = request.has_failed;
-    request.has_failed = error == OUT_OF_MEMORY && !had_failed;
+    request.has_failed = error == OUT_OF_MEMORY && !had_failed, request.has_given_up = false;
     if (request.has_failed) short_until = now_ms() + SHORT_MS;
     else if (had_failed) short_until = 0;
 }
 
 /* Each request begins here, and only here shows its size if it is then made of pages. */
 static size_t divisions_for(size_t size) {
-    request.size = size, request.created = 0, request.has_failed = false;
+    request.size = size, request.created = 0, request.has_failed = request.has_given_up = false;
     return ((size_t(*)(size_t))rounding_slot.original)(size);
 }
 
@@ -214,9 +214,10 @@ static int create_page(void *handle, size_t size, struct page_kind *kind, long l
     bool is_first = request.has_failed && !request.created;
     int error = is_first && !has_room(left) ? OUT_OF_MEMORY : original(handle, size, kind, flags);
     for (int attempt = 0; error == OUT_OF_MEMORY && request.has_failed; attempt++) {
-        int line = wait_for_room(kind->device, left, attempt);
+        /* After an interrupt it goes on with the pages that fit, and must not wait for the rest. */
+        int line = request.has_given_up ? -1 : wait_for_room(kind->device, left, attempt);
         error = original(handle, size, kind, flags);
-        if (line < 0) break;
+        if ((request.has_given_up = line < 0)) break;
         end_turn(line);
     }
     request.created = error ? 0 : request.created + size;

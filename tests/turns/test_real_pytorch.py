@@ -44,6 +44,13 @@ def test_its_allocations_wait(server, version, expandable):
     assert needy.wait(cell).error.startswith("KeyboardInterrupt")
     eventually(lambda: server.waiting() == [])
 
+    # One interrupt is enough also where the guard has not heard which cell it is.
+    cell = needy.send("execute_request", {"code": "leaf[:5].sum().backward()", "silent": True})
+    waiting(needy)
+    needy.interrupt()
+    assert needy.wait(cell).error.startswith("KeyboardInterrupt")
+    eventually(lambda: server.waiting() == [])
+
     cell = needy.start("leaf[:5].sum().backward()")
     waiting(needy)
     (server.root / "done").touch()
