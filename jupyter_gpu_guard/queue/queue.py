@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jupyter_client.kernelspec import NoSuchKernel
@@ -17,7 +17,7 @@ from ..waiting.tickets import Ticket
 from .job import Job
 from .kernels import QueueKernels, manager_for
 from .needs import needs_by_gpu
-from .run import Run
+from .run import KernelStartError, Run
 
 _LOOK_SECONDS = 0.2
 
@@ -101,12 +101,10 @@ class Queue:
             (gpu,) = (gpu for gpu in gpus if gpu.uuid == self._gpus[job])
             self._say(job, f"started on GPU {gpu.index}")
             selection = selection_environment([gpu], gpus, os.environ)
-            async with self._kernels.started(guard, job, manager, selection) as kernel_id:
-                ticket.launch = (await guard.registry.find(kernel_id)).launch
-                guard.waits.turn_soon()
-                await Run(
-                    guard, job, manager, kernel_id, lambda text: self._say(job, text)
-                ).to_the_end()
+            try:
+                await self._run_in_kernel(job, manager, ticket, selection)
+            except KernelStartError:  # Its ports are picked early, and may have been taken since.
+                await self._run_in_kernel(job, manager_for(job), ticket, selection)
         except Exception as error:  # Whatever it is, the other notebooks still run.
             job.result, job.cause = "failed", f"{type(error).__name__}: {error}"
         finally:
@@ -115,6 +113,16 @@ class Queue:
             self._leave(ticket)
         await guard.monitor.fresh()  # Its memory may linger, and must not be taken to stay.
         del self._gpus[job]
+
+    async def _run_in_kernel(
+        self, job: Job, manager: Any, ticket: Ticket, selection: Mapping[str, str]
+    ) -> None:
+        guard = self._guard
+        async with self._kernels.started(guard, job, manager, selection) as kernel_id:
+            ticket.launch = (await guard.registry.find(kernel_id)).launch
+            guard.waits.turn_soon()
+            run = Run(guard, job, manager, kernel_id, lambda text: self._say(job, text))
+            await run.to_the_end()
 
     def _leave(self, ticket: Ticket) -> None:
         self._guard.tickets.remove(ticket)

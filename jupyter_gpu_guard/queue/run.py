@@ -28,6 +28,10 @@ _LONGEST_CAUSE = 200
 _UNHEARD = logging.Logger("nbclient", logging.CRITICAL)  # noqa: LOG001 (the table says it all)
 
 
+class KernelStartError(Exception):
+    """The kernel died or stayed silent before any cell was sent."""
+
+
 class _Client(NotebookClient):
     has_news = True
 
@@ -69,7 +73,10 @@ class Run:
         launch = guard.registry.kernels[self._kernel_id].launch
         channels = client.kc = self._manager.client()
         channels.start_channels(hb=False)
-        await channels.wait_for_ready(timeout=client.startup_timeout)
+        try:
+            await channels.wait_for_ready(timeout=client.startup_timeout)
+        except RuntimeError as error:
+            raise KernelStartError(error) from None
         channels.allow_stdin = False
         info = await channels.kernel_info(reply=True)
         job.notebook.metadata.language_info = info["content"]["language_info"]

@@ -1,6 +1,7 @@
 import json
 import re
 import signal
+import sys
 
 import nbformat
 import psutil
@@ -62,6 +63,24 @@ def test_notebooks_that_each_need_the_card_run_in_turn_whatever_happens_to_one(c
     counts = [cell.execution_count for cell in nbformat.read(here / "out/raises.ipynb", 4).cells]
     assert counts == [1, 2, None]
     assert [(here / name).read_bytes() for name in names] == sources
+
+
+def test_a_kernel_that_dies_at_its_start_gets_one_more(cli):
+    here, names = cli.directory, []
+    for name, deaths in (("unlucky", 1), ("broken", 2)):
+        dies = f"echo >> {name}; [ $(wc -l < {name}) -gt {deaths} ] || exit 1"
+        script = f'{dies}; exec "$0" -m ipykernel_launcher -f "$1"'
+        argv = ["sh", "-c", script, sys.executable, "{connection_file}"]
+        spec = {"name": name, "display_name": name, "language": "python"}
+        (here / "kernels" / name).mkdir(parents=True)
+        (here / "kernels" / name / "kernel.json").write_text(json.dumps(spec | {"argv": argv}))
+        names.append(write(here, f"{name}.ipynb", hold(9), "print('ran')", kernelspec=spec))
+
+    result = cli("queue", *names, "--output-dir", "out", env={"JUPYTER_PATH": str(here)}, status=1)
+
+    assert printed(here / "out/unlucky.ipynb") == ["", "ran\n"]
+    assert re.search(r"broken.ipynb +failed .* Kernel died before replying", result.stdout)
+    assert [(here / name).read_text() for name in ("unlucky", "broken")] == ["\n\n"] * 2
 
 
 def test_they_run_side_by_side_on_two_gpus_and_then_by_their_peaks_on_one(cli, tmp_path):
