@@ -58,6 +58,9 @@ class Client:
     def holder(self, label=None, where=lambda holder: True, **fields):
         """Wait for the holder with that label and those fields."""
         fields |= {"label": label} if label else {}
+        # A state shows before the action that led to it is over, and until then no other starts.
+        if fields.get("state") in ("idle", "parked") and "progress" not in fields:
+            fields.setdefault("under_way", None)
 
         def found():
             matches = [holder for holder in self.holders(**fields) if where(holder)]
