@@ -53,7 +53,8 @@ class Client:
         return [waiter["label"] for waiter in self.state()["waiting"]]
 
     def holders(self, **fields):
-        return [h for h in self.state()["holders"] if fields.items() <= h.items()]
+        unsaid = {"under_way": None}  # By the first release.
+        return [h for h in self.state()["holders"] if fields.items() <= (unsaid | h).items()]
 
     def holder(self, label=None, where=lambda holder: True, **fields):
         """Wait for the holder with that label and those fields."""
