@@ -43,8 +43,15 @@ test('a question shows all that would go, and is asked again when that changes',
   const there = await other.ready('a.ipynb');
 
   await test.step('a cell starts in another window while the question is open', async () => {
-    await lab.choose('a.ipynb', 'Restart…');
-    await expect(lab.dialog).toContainText('All of its variables will be lost.');
+    // The second window's connecting can count as work, and a cell would then be no news.
+    await expect(async () => {
+      if (await lab.dialog.isVisible()) {
+        await button(lab.dialog, 'Cancel').click();
+      }
+      await lab.choose('a.ipynb', 'Restart…');
+      await expect(lab.dialog).toContainText('All of its variables will be lost.');
+      expect(await lab.dialog.innerText()).not.toMatch(/working|work will stop/);
+    }).toPass();
     await there.run(1);
     await there.start(2);
     await expect(row).toContainText('running');
