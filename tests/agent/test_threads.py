@@ -18,6 +18,18 @@ threads = []
 h = Holder(); h.me = h; del h
 unrelated = 1"""
 
+# A look stays at the first tensor until the test has sent its cell. Each one then fills a slice.
+SLOW_TO_LOOK_AT = """
+import pathlib, time
+x = [torch.ones(1, device="cuda") for _ in range(300)]
+def slowly(storage, address=torch.UntypedStorage.data_ptr):
+    pathlib.Path("looking").touch()
+    time.sleep(0.01)
+    while not pathlib.Path("sent").exists():
+        time.sleep(0.01)
+    return address(storage)
+torch.UntypedStorage.data_ptr = slowly"""
+
 
 @pytest.mark.parametrize(
     ("op", "fields"), [("release", {}), ("drop", {"names": ["unrelated"]}), ("close_gate", {})]
@@ -76,13 +88,14 @@ def test_while_cuda_hangs_cells_run_and_a_shutdown_is_clean(torch_kernel, gpus):
 
 def test_a_look_gives_way_to_a_cell_and_a_drop_then_deletes_nothing(torch_kernel):
     kernel = torch_kernel
-    kernel.run("import gc; rows = [[[number]] for number in range(190_000)]; x = gib(1)")
+    kernel.run(SLOW_TO_LOOK_AT)
     drop = kernel.request("drop", names=["x"])
-    looking = "any(type(one).__name__ == 'Look' for one in gc.get_objects())"
-    eventually(lambda: kernel.value(looking) == "True")
+    eventually((kernel.directory / "looking").exists)
 
-    kernel.run("x = 'new work'")
+    cell = kernel.client.execute("x = 'new work'")
+    (kernel.directory / "sent").touch()
 
+    assert kernel.reply(cell)["status"] == "ok"
     assert kernel.reply(drop, "control")["reason"] == "busy"
     assert kernel.value("x") == "'new work'"
 
