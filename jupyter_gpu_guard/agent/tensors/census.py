@@ -14,13 +14,13 @@ from typing import Any, Iterable
 from ..frameworks.pytorch import PyTorch
 from ..introspection import attributes_of, is_a
 from ..protocol import RefusedError
-from ..threads import undisturbed
+from .exclusion import alone
 
 
 def on_the_heap(pytorch: PyTorch) -> tuple[list[Any], list[type]]:
     """The tensors and graph nodes that Python knows, and the types of all of its objects."""
     # A thread that is building a tuple fails if anything else refers to that.
-    with undisturbed():
+    with alone():
         objects = gc.get_objects()
         types = list(map(type, objects))
         keys = list(map(id, types))
@@ -32,11 +32,18 @@ def on_the_heap(pytorch: PyTorch) -> tuple[list[Any], list[type]]:
         }
         found = list(compress(objects, map(wanted.__contains__, keys)))
         objects.clear()
-        # In older versions native code may own a tensor's Python object, and free it under us.
-        for value in found:
-            if is_a(value, pytorch.module.Tensor):
-                pytorch.module.Tensor._fix_weakref(value)
+        found = [value for value in found if _secure(pytorch.module.Tensor, value)]
     return found, list(kinds.values())
+
+
+def _secure(tensor: Any, value: Any) -> bool:
+    """In older versions native code may own a tensor's Python object, and free it under us."""
+    if is_a(value, tensor):
+        # Another thread is freeing it, and waits for the GIL. It would then be freed twice.
+        if not tensor._use_count(value):
+            return False
+        tensor._fix_weakref(value)
+    return True
 
 
 def refuse_if_addresses_are_kept(torch: Any, kinds: Iterable[type]) -> None:

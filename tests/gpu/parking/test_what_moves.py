@@ -134,3 +134,20 @@ writer = threading.Thread(target=write); writer.start()""")
         kernel.run("# without GPU\nstop.set(); writer.join()")
     assert moved == 3
     assert kernel.get("log.cpu()[: 101 * count + 1 : 101].tolist() == list(range(count + 1))")
+
+
+def test_a_tensor_that_a_thread_is_freeing_is_left_to_it(kernel):
+    """The base of each view is on the heap while its destructor waits for the GIL."""
+    kernel.run("""
+import threading
+weight, stop = filled(8), threading.Event()
+def churn():
+    while not stop.is_set():
+        torch.empty(4)[1:]
+churner = threading.Thread(target=churn); churner.start()""")
+    for _ in range(6):
+        kernel.try_park()
+        kernel.resume()
+    kernel.run("stop.set(); churner.join()")
+    assert kernel.get("places([weight])") == ["cuda:0"]
+    assert "Deallocating Tensor" not in str(kernel.published_so_far("stream"))
