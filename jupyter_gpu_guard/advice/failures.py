@@ -200,7 +200,7 @@ class Failures:
     async def _capture(self, evidence: _Evidence) -> None:
         with suppress(RefusedError, OSError):
             evidence.tail_file = await in_thread(partial(_new_tail, evidence.launch.id))
-            await evidence.launch.agent.ask(
+            await evidence.launch.agent.work(
                 "capture_stderr", within=None, path=str(evidence.tail_file)
             )
 

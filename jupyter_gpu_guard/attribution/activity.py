@@ -70,6 +70,13 @@ class ActivityMeter:
         self._busy_until = time.monotonic() + _BUSY_FOR_SECONDS
         self.state, self.idle_since = "busy", None
 
+    def minding_agent(self, before: Cells, now: Cells) -> Cells:
+        """What to judge by, so that work which the agent began during a reading is not counted."""
+        no_cell_since = (now.running, now.last_ended) == (before.running, before.last_ended)
+        # Otherwise an idle verdict from before the last cell could stand.
+        may_stand = self.state != "idle" or before.last_ended == self._last_ended
+        return now if no_cell_since and may_stand else before
+
     def look(self, members: Iterable[Process], cells: Cells, on_gpu: bool) -> None:
         """Update the verdict. ``on_gpu`` says that the driver saw work since its last reading."""
         now = time.monotonic()

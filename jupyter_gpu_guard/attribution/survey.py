@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 
@@ -25,14 +25,15 @@ from .processes import Process
 # Looking at CPU time is the main cost with many holders. Kernels are looked at every time.
 _LOOK_EVERY_SECONDS = 10
 _SECOND_LOOK_IF_FASTER_THAN_SECONDS = 0.7
-_NO_CELLS = Cells()
 
 
 @dataclass(frozen=True)
 class KernelFacts:
     """What the server knows about one of its kernels."""
 
-    cells: Cells = _NO_CELLS
+    cells: Cells
+    #: The same when it is called, since a reading takes a while.
+    cells_now: Callable[[], Cells]
     #: The frameworks' own figures by GPU UUID, ``None`` where a GPU is in use without one.
     estimates: Mapping[str, int | None] = field(default_factory=dict)
     #: Their managed memory by GPU UUID, which the driver lists under no process.
@@ -227,8 +228,11 @@ class Survey:
         for key, account in accounts.items():
             meter = self._meters.get(key) or self._meters.setdefault(key, ActivityMeter())
             facts = kernels.get(key)
-            if facts or key in scrutinize or meter.is_due(now, _LOOK_EVERY_SECONDS):
-                cells = facts.cells if facts else cells_from_outside(account.owner.head)
+            if facts:
+                cells = meter.minding_agent(facts.cells, facts.cells_now())
+                meter.look(members.get(key, ()), cells, account.working)
+            elif key in scrutinize or meter.is_due(now, _LOOK_EVERY_SECONDS):
+                cells = cells_from_outside(account.owner.head)
                 meter.look(members.get(key, ()), cells, account.working)
             elif account.working:
                 meter.note_gpu_work()

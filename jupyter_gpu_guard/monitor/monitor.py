@@ -128,7 +128,10 @@ class Monitor:
             await self._registry.sync()
             await self._agents.catch_up()
             began_at, gpus = time.monotonic(), self._surveyed.state.gpus if self._surveyed else ()
-            kernels = {key: KernelFacts(one.activity()) for key, one in self.overheard.items()}
+            kernels = {
+                key: KernelFacts(one.activity(), one.activity)
+                for key, one in self.overheard.items()
+            }
             kernels |= {one.id: _facts(k, one, gpus) for k, one in self._registry.launches()}
             roots = self._registry.roots()
             snapshot = await in_thread(
@@ -174,6 +177,7 @@ def _facts(kernel: Kernel, launch: Launch, gpus: Sequence[Gpu]) -> KernelFacts:
     channels = 5 if listing.connection.get("transport") == "tcp" else 0
     return KernelFacts(
         launch.activity(),
+        launch.activity,
         {gpu: device["reserved_bytes"] or None for gpu, device in devices},
         {gpu: device["managed_bytes"] for gpu, device in devices if device["managed_bytes"]},
         # ipykernel also listens for the output of forked children.

@@ -90,10 +90,10 @@ class Turns:
         with suppress(RefusedError):
             if is_on:
                 socket = await self._allocations.socket_name()
-                await launch.agent.ask(
-                    "take_turns", launch=launch.id, socket=socket, library=str(NATIVE_PART)
+                library = str(NATIVE_PART)
+                await launch.agent.work(
+                    "take_turns", within=2, launch=launch.id, socket=socket, library=library
                 )
-                launch.agent.status_is_old = True
             else:
                 await launch.agent.ask("stop_taking_turns")
 

@@ -7,8 +7,18 @@ import psutil
 import pytest
 import websocket
 from support.cells import CONTEXT, hold, holding_script
+from support.waiting import eventually
 
 from jupyter_gpu_guard.units import GIB
+
+COSTLY_TO_SET_UP = """
+import pathlib, sys, time
+def compute(event, arguments):
+    if event == "ctypes.dlopen" and "wait_for_room" in str(arguments[0]):
+        until = time.process_time() + 0.2
+        while time.process_time() < until: pass
+        pathlib.Path("set up").touch()
+sys.addaudithook(compute)"""
 
 
 @pytest.fixture
@@ -153,6 +163,18 @@ def test_background_work_makes_a_kernel_busy_and_protects_it(server, work):
         assert server.act(holder, action).json()["reason"] == "needs_force"
     notebook.run("stop.set(); child and child.kill()")
     assert server.holder("A.ipynb", state="idle")["idle_since"] > earlier
+
+
+def test_what_the_agent_does_is_not_taken_for_the_kernels_work(server):
+    notebook = server.notebook("A.ipynb")
+    notebook.run(f"{hold(1)}\n{COSTLY_TO_SET_UP}")
+    before = server.holder("A.ipynb", lambda holder: "park" in holder["actions"], state="idle")
+
+    server.request("PATCH", "preferences", {"take_turns": True})
+    eventually((server.root / "set up").exists)
+
+    server.do(before, "release")  # Which judges the kernel by its very latest work.
+    assert server.holder("A.ipynb", state="idle")["idle_since"] == before["idle_since"]
 
 
 def test_shutdown_of_a_running_cell_needs_force_and_closes_the_session(server):

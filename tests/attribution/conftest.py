@@ -1,0 +1,1 @@
+from driver.puppet import puppet  # noqa: F401
