@@ -146,8 +146,9 @@ def test_the_admins_requests_leave_a_pinned_notebook_alone(hub, notebook, held):
 def test_a_release_that_frees_nothing_leaves_a_request_open_and_any_other_way_ends_it(
     hub, owner, asker, notebook, held
 ):
+    before = datetime.now(timezone.utc)
     notebook.run(stories.allocation(9))
-    hub.ask_without_server("remote", stories.askable(asker)["usage"][0]["gpu"])
+    hub.ask_without_server("remote", stories.askable(asker, before)["usage"][0]["gpu"])
     [request] = stories.incoming(owner)
     eventually(lambda: stories.incoming(owner)[0]["choices"] == ["park", "keep"])
 
