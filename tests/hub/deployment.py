@@ -3,6 +3,7 @@
 import html
 import json
 import os
+import random
 import re
 import secrets
 import shutil
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -19,6 +21,7 @@ from gpu.simulated.kernelspec import frameworks_python, kernelspec
 from gpu.simulated.libraries import built_for
 from prometheus_client.parser import text_string_to_metric_families
 from support.client import Client
+from support.server import CONFIG
 from support.waiting import eventually
 
 from hub.accounts import PublicPython, unix_user
@@ -39,11 +42,15 @@ ROLES = {
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
+    """Below those that the system hands out, one of which could go to another test meanwhile."""
+    ports = random.SystemRandom().sample(range(10_000, 32_768), k=100)
+    return list(islice(filter(_is_free, ports), count))
+
+
+def _is_free(port):
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 def xsrf_token(page):
@@ -183,7 +190,8 @@ def running_hub(*, unix_users=False, users=(), activity_interval=300, **service)
         (directory / "home").mkdir()
         suffix = f"-{secrets.token_hex(3)}" if unix_users else ""
         hub = Hub(directory, {role: role + suffix for role in [*ROLES, *users]})
-        environments = {node: sim.environment() for node, sim in hub.nodes.items()}
+        config = {"JUPYTER_CONFIG_PATH": str(shutil.copytree(CONFIG, directory / "config"))}
+        environments = {node: sim.environment() | config for node, sim in hub.nodes.items()}
         python = sys.executable
         if unix_users:
             directory.chmod(0o755)

@@ -64,6 +64,9 @@ class Notebook:
 
     def run(self, code, *, fails=False):
         cell = self.wait(self.start(code))
+        # A kernel goes on aborting requests for a moment after it reports an error.
+        while cell.status == "aborted":
+            cell = self.wait(self.start(code))
         assert cell.status == ("error" if fails else "ok"), cell.error
         return cell
 

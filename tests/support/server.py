@@ -16,6 +16,7 @@ import requests
 from .client import Client
 from .waiting import eventually
 
+CONFIG = Path(__file__).with_name("config")
 # Other installed extensions would only slow each start.
 _UNRELATED = ("jupyterlab", "notebook", "notebook_shim", "jupyter_lsp")
 # Jupyter picks its port a moment before it binds it, so parallel tests need separate addresses.
@@ -34,7 +35,7 @@ def private_environment(home, simulator=None):
     }
     private = {
         "JUPYTER_CONFIG_DIR": str(home / "config"),
-        "JUPYTER_CONFIG_PATH": str(Path(__file__).with_name("config")),
+        "JUPYTER_CONFIG_PATH": str(CONFIG),
         "JUPYTER_DATA_DIR": str(home / "data"),
         "JUPYTER_RUNTIME_DIR": str(home / "runtime"),
         "IPYTHONDIR": str(home / "ipython"),

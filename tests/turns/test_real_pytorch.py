@@ -18,6 +18,12 @@ def gib(n, **options): return torch.empty(int(n * 2**28), device="cuda", **optio
 kept = torch.tensor([7.0]).cuda()"""
 
 
+def interrupt(notebook, cell):
+    notebook.interrupt()
+    assert notebook.wait(cell).error.startswith("KeyboardInterrupt")
+    eventually(lambda: notebook.server.waiting() == [])
+
+
 @pytest.mark.parametrize("expandable", [False, True], ids=["default", "expandable"])
 @pytest.mark.parametrize("version", ["newest", "oldest"])
 def test_its_allocations_wait(server, version, expandable):
@@ -40,16 +46,12 @@ def test_its_allocations_wait(server, version, expandable):
     # The gradient of a sum over a slice is as large as the leaf, and is made by autograd's thread.
     cell = needy.start("leaf = gib(0.8, requires_grad=True); leaf[:5].sum().backward()")
     assert 0.8 * GIB <= waiting(needy)["needed_bytes"] < 0.83 * GIB
-    needy.interrupt()
-    assert needy.wait(cell).error.startswith("KeyboardInterrupt")
-    eventually(lambda: server.waiting() == [])
+    interrupt(needy, cell)
 
     # One interrupt is enough also where the guard has not heard which cell it is.
     cell = needy.send("execute_request", {"code": "leaf[:5].sum().backward()", "silent": True})
     waiting(needy)
-    needy.interrupt()
-    assert needy.wait(cell).error.startswith("KeyboardInterrupt")
-    eventually(lambda: server.waiting() == [])
+    interrupt(needy, cell)
 
     cell = needy.start("leaf[:5].sum().backward()")
     waiting(needy)
