@@ -6,7 +6,6 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from jupyter_client.kernelspec import NoSuchKernel
 
@@ -47,13 +46,13 @@ class Queue:
         try:
             for job in jobs:
                 try:
-                    manager = manager_for(job)
+                    manager_for(job)  # A kernel that does not exist is not waited for.
                     ticket = await self._wait_for_room(job)
                 except (NoSuchKernel, RefusedError) as error:
                     job.result, job.cause = "failed", str(error)
                     self._say(job, f"failed. {job.cause}")
                 else:
-                    runs.append(asyncio.ensure_future(self._run(job, manager, ticket)))
+                    runs.append(asyncio.ensure_future(self._run(job, ticket)))
             if runs:
                 await asyncio.wait(runs)
         finally:
@@ -93,7 +92,7 @@ class Queue:
             return {gpu.uuid: self._need_on(gpu) for gpu in gpus}
         return needs_by_gpu(state, gpus, choices, self._gpus.values())
 
-    async def _run(self, job: Job, manager: Any, ticket: Ticket) -> None:
+    async def _run(self, job: Job, ticket: Ticket) -> None:
         guard, began = self._guard, time.monotonic()
         job.result = "stopped"
         try:
@@ -102,9 +101,9 @@ class Queue:
             self._say(job, f"started on GPU {gpu.index}")
             selection = selection_environment([gpu], gpus, os.environ)
             try:
-                await self._run_in_kernel(job, manager, ticket, selection)
+                await self._run_in_kernel(job, ticket, selection)
             except KernelStartError:  # Its ports are picked early, and may have been taken since.
-                await self._run_in_kernel(job, manager_for(job), ticket, selection)
+                await self._run_in_kernel(job, ticket, selection)
         except Exception as error:  # Whatever it is, the other notebooks still run.
             job.result, job.cause = "failed", f"{type(error).__name__}: {error}"
         finally:
@@ -114,10 +113,8 @@ class Queue:
         await guard.monitor.fresh()  # Its memory may linger, and must not be taken to stay.
         del self._gpus[job]
 
-    async def _run_in_kernel(
-        self, job: Job, manager: Any, ticket: Ticket, selection: Mapping[str, str]
-    ) -> None:
-        guard = self._guard
+    async def _run_in_kernel(self, job: Job, ticket: Ticket, selection: Mapping[str, str]) -> None:
+        guard, manager = self._guard, manager_for(job)
         async with self._kernels.started(guard, job, manager, selection) as kernel_id:
             ticket.launch = (await guard.registry.find(kernel_id)).launch
             guard.waits.turn_soon()
