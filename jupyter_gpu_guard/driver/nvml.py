@@ -35,6 +35,7 @@ class Nvml:
         self._lists = ProcessLists(quirks)
         self._counters = MemoryCounters.open() if quirks.wddm else None
         self._cuda_ranks: dict[str, int] = {}
+        self._unlisted_bytes: dict[str, int] = {}
         if len({device.gpu.name for device in self._devices if not device.gpu.mig}) > 1:
             cuda_order.find_in_background(self._cuda_ranks)
         self._machine = Reading(
@@ -78,7 +79,7 @@ class Nvml:
 
     def _read_device(self, device: Device) -> DeviceReading:
         handle, uuid = device.handle, device.gpu.uuid
-        # The answers are not atomic, so a sum that overshoots gets a second try.
+        # The answers are not atomic, so a remainder that is negative or new gets a second try.
         for _ in range(2):
             if (listed := self._lists.sizes("Compute", handle)) is None:
                 # As on a Jetson. Kernels are then sized by their frameworks.
@@ -88,7 +89,9 @@ class Nvml:
             mps = optional(self._lists.sizes, "MPSCompute", handle) or {}
             processes = _merge(compute, graphics, mps)
             memory = _device_memory(handle)
-            if memory is None or sum(filter(None, processes.values())) <= memory[1]:
+            rest = memory[1] - sum(filter(None, processes.values())) if memory else 0
+            earlier, self._unlisted_bytes[uuid] = self._unlisted_bytes.get(uuid, rest), rest
+            if rest >= 0 and rest == earlier:
                 break
         total, used, free = memory or _host_memory()
         rates = mode = working = None

@@ -67,6 +67,15 @@ def test_a_sum_that_overshoots_is_read_again(machine, reader):
     assert reader.read().devices[0].gpu.used_bytes == GIB
 
 
+def test_used_memory_that_falls_by_itself_is_read_again(machine, reader):
+    """The list may be from before a process gave memory back, and the total from after."""
+    simulator = machine()
+    simulator.occupy(GIB)
+    reader.read()
+    simulator.tear_readings(1)
+    assert reader.read().devices[0].gpu.used_bytes == GIB
+
+
 def test_each_mig_slice_is_a_gpu_with_an_index_of_its_own(machine, reader, puppet):
     simulator = machine([40 * GIB, 11 * GIB], mig={0: [10 * GIB, 20 * GIB]})
     _, whole, small, large = simulator.uuids
