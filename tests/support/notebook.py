@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import uuid
 from dataclasses import dataclass, field
 
@@ -71,7 +72,9 @@ class Notebook:
         return cell
 
     def value(self, expression):
-        return ast.literal_eval(self.run(f"print(repr({expression}))").stdout)
+        """It is marked, because a child process may print at the same time."""
+        printed = self.run(f"print('<value>' + repr({expression}) + '</value>')").stdout
+        return ast.literal_eval(re.search("<value>(.*)</value>", printed, re.S)[1])
 
     def interrupt(self):
         self.server.jupyter("POST", f"kernels/{self.kernel_id}/interrupt")

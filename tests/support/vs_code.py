@@ -1,6 +1,5 @@
 """A kernel that is started and used as VS Code does it: with no server and no kernel manager."""
 
-import ast
 import subprocess
 import sys
 import uuid
@@ -53,5 +52,4 @@ class VsCode(Notebook):
 
     def has(self, module):
         """Whether that module of the agent is in."""
-        code = f"print({f'_gpu_guard_agent.{module}'!r} in __import__('sys').modules)"
-        return ast.literal_eval(self.run(code).stdout)
+        return self.value(f"'_gpu_guard_agent.{module}' in __import__('sys').modules")
