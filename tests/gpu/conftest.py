@@ -62,8 +62,7 @@ def server(driver, tmp_path_factory):
         eventually(lambda: server.state()["status"] == "ok")
         eventually(lambda: server.get("preferences")["park_proof"] != "testing")
         yield server
-        for kernel in server.jupyter("GET", "kernels"):
-            server.jupyter("DELETE", f"kernels/{kernel['id']}")
+        server.end_kernels()
 
 
 def kernel_python():

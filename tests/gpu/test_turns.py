@@ -16,8 +16,7 @@ SIZE, ROOM = GIB, 3 * GIB // 2
 def server(server):
     server.request("PATCH", "preferences", {"take_turns": True})
     yield server
-    for kernel in server.jupyter("GET", "kernels"):
-        server.jupyter("DELETE", f"kernels/{kernel['id']}")
+    server.end_kernels()
 
 
 def shrink_the_card(server):

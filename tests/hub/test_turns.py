@@ -36,8 +36,7 @@ def empty_card(hub, servers):
     yield
     for role, server in servers.items():
         server.close()
-        for kernel in server.jupyter("GET", "kernels"):
-            server.jupyter("DELETE", f"kernels/{kernel['id']}")
+        server.end_kernels()
         (hub.home(role) / "done").unlink(missing_ok=True)
     assert not re.search('File ".*jupyter_gpu_guard', hub.log)
 

@@ -43,6 +43,17 @@ class Client:
         assert response.ok, response.text
         return response.json() if response.content else None
 
+    def end_kernels(self):
+        """Jupyter fails to end one that it is restarting just then, so this tries again."""
+
+        def none_is_left():
+            kernels = self.jupyter("GET", "kernels")
+            for kernel in kernels:
+                self.jupyter("DELETE", f"kernels/{kernel['id']}")
+            return not kernels
+
+        eventually(none_is_left, interval=0.01)
+
     def state(self):
         return self.get("state")
 

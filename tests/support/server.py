@@ -131,8 +131,7 @@ class SharedServer(Server):
         self.close()
         self.simulator.recover()
         self.simulator.vacate()
-        for kernel in self.jupyter("GET", "kernels"):
-            self.jupyter("DELETE", f"kernels/{kernel['id']}")
+        self.end_kernels()
         for terminal in self.jupyter("GET", "terminals"):
             self.jupyter("DELETE", f"terminals/{terminal['name']}")
         eventually(self._is_empty)
