@@ -38,7 +38,9 @@ test('two notebooks share one GPU by parking, and lose nothing', async ({ lab, m
     await button(lab.row('a.ipynb'), 'Details of a.ipynb').click();
     await button(lab.row('a.ipynb'), /^Drop extra/).click();
     await button(lab.dialog, 'Drop').click();
-    await expect(lab.row('a.ipynb')).toContainText('7 GiB');
+    await expect(lab.toast('Dropped extra')).toBeVisible();
+    await expect(lab.row('a.ipynb')).toContainText('It needs 7 GiB');
+    await expect(a.banners).toHaveCount(0);
   });
 
   await a.start(1);
