@@ -8,7 +8,7 @@ import path from 'node:path';
 import { expect, test } from '@playwright/test';
 
 import { button, Lab } from './support/lab';
-import { answers, freePort } from './support/server';
+import { answers, freePort, terminate } from './support/server';
 
 const prefix = process.env.INSTALLED_IN!;
 const route = process.env.NOTEBOOK_ROUTE!;
@@ -58,7 +58,6 @@ test('the demo runs and Release works', async ({ context }, testInfo) => {
     await expect(notebook.output(0)).not.toContainText('out of memory');
     expect(app.errors).toEqual([]);
   } finally {
-    demo.kill();
-    await exited;
+    await terminate(demo, exited);
   }
 });

@@ -15,6 +15,14 @@ export async function freePort(): Promise<number> {
   return port;
 }
 
+/** Jupyter can hang on its way out, on a thread that a request for a file has left behind. */
+export async function terminate(server: ChildProcess, exited: Promise<unknown>): Promise<void> {
+  server.kill();
+  const timer = setTimeout(() => server.kill('SIGKILL'), 30_000);
+  await exited;
+  clearTimeout(timer);
+}
+
 export function answers(serverUrl: string): Promise<boolean> {
   return fetch(`${serverUrl}/api`).then(
     ({ ok }) => ok,
@@ -89,8 +97,9 @@ export class Server {
   }
 
   async stop(): Promise<void> {
-    this._running?.server.kill();
-    await this._running?.exited;
+    if (this._running) {
+      await terminate(this._running.server, this._running.exited);
+    }
     this._running = null;
   }
 
