@@ -18,7 +18,7 @@ from ..model import Action, GoneError, Gpu, RefusedError, State
 from ..room.line import Line
 from ..room.planner import Means, Need, Plan, plan
 from ..room.turns import Decision, Turn
-from ..room.wording import describe_holder, describe_wait
+from ..room.wording import describe_holder, describe_wait, waits_for_the_hub
 from ..units import format_bytes
 from ..visible_devices import allowed_gpus, selection_environment
 from .machine import Machine
@@ -51,7 +51,9 @@ class Search:
         # Commands that are started together without --wait have always all been let run.
         self._line = Line(respects_commands=wait)
         since, pid = time.monotonic(), os.getpid()
-        self._need = Need(f"run-{pid}-{since}", "command", label, {}, since, (pid,))
+        self._need = Need(
+            f"run-{pid}-{since}", "command", label, {}, since, (pid,), is_impatient=not wait
+        )
         self._tried_at: dict[tuple[str, Action], float] = {}
         self._next_report_at = -math.inf
         self._silence_seconds = 0.5
@@ -80,7 +82,8 @@ class Search:
                 self._line.pause(_GLANCE_SECONDS)
                 continue
             if self._wait:
-                self._report_progress(planned, gpus, snapshot.state)
+                if not waits_for_the_hub(planned):
+                    self._report_progress(planned, gpus, snapshot.state)
             elif planned.shortfall or not any(one.kind == "restore" for one in planned.reserved):
                 self._name_holders(planned, gpus, snapshot.state)
                 raise NoRoomError(f"No GPU has {self._size} free. {self._hint(snapshot)}")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from jupyter_client.kernelspec import NoSuchKernel
 
 from ..guard import Guard
-from ..model import Gpu, RefusedError, State
+from ..model import Gpu, RefusedError, State, Waiter
 from ..visible_devices import allowed_gpus, selection_environment
 from ..waiting.tickets import Ticket
 from .job import Job
@@ -62,7 +62,8 @@ class Queue:
 
     async def _wait_for_room(self, job: Job) -> Ticket:
         guard, tickets = self._guard, self._guard.tickets
-        ticket, said = Ticket("notebook", None, {}, label=job.name), None
+        ticket = Ticket("notebook", None, {}, label=job.name)
+        said: Waiter | None = None
         try:
             while not (grant := tickets.line.grant_of(ticket.id)):
                 state = await guard.state()
@@ -75,8 +76,8 @@ class Queue:
                 )
                 if waiter and waiter.place is None and self._need_on:
                     raise RefusedError("no_room", waiter.summary)
-                if waiter and waiter.holders != said and (waiter.holders or said is None):
-                    said = waiter.holders
+                if waiter and _is_news(waiter, said):
+                    said = waiter
                     self._say(job, waiter.summary)
                 await asyncio.sleep(_LOOK_SECONDS)
         except BaseException:
@@ -124,3 +125,7 @@ class Queue:
     def _leave(self, ticket: Ticket) -> None:
         self._guard.tickets.remove(ticket)
         self._guard.waits.turn_soon()
+
+
+def _is_news(waiter: Waiter, said: Waiter | None) -> bool:
+    return not said or waiter.place != said.place or waiter.holders not in ((), said.holders)

@@ -26,6 +26,7 @@ from ..codec import decode
 from ..identity import identity_of, is_alive
 from ..model import RefusedError
 from .planner import Need, plan
+from .rulings import as_ruled
 from .turns import Offer
 
 #: How long room stays reserved unless it is used. A cell may first have its data to load.
@@ -94,10 +95,10 @@ class Line:
         return [*others, *filter(None, [self._offer])]
 
     @property
-    def commands(self) -> set[str]:
-        """The ids of the needs of this user's ``run`` and ``queue``."""
+    def commands(self) -> list[Need]:
+        """The needs of this user's ``run --wait`` and ``queue``."""
         theirs = (one for one in self._others if one.hub_user == self._hub_user)
-        return {one.need.id for one in theirs if one.need.any_will_do}
+        return [one.need for one in theirs if one.need.is_passed_on]
 
     @property
     def others_call_for_room(self) -> bool:
@@ -153,7 +154,7 @@ class Line:
         earlier = self._offer
         if offer is None or earlier is None:
             return offer
-        if (offer.holders, offer.parked_bytes) != (earlier.holders, earlier.parked_bytes):
+        if replace(offer, read_at=earlier.read_at, changed_at=earlier.changed_at) != earlier:
             return offer
         needs = (*own, *(entry.need for entry in self._others))
         is_due = offer.read_at > earlier.read_at + _REPEAT_OFFER_SECONDS
@@ -202,7 +203,9 @@ class Line:
             for key, entry in known.items()
             if entry.need.granted and entry.until > now - _OLDEST_READING_SECONDS
         }
-        for need in own:
+        servers = (offer for offer in self.offers if offer.rulings is not None)
+        rulings = [(one.is_current(now) and one.rulings) or {} for one in servers]
+        for need in (as_ruled(need, rulings, now) for need in own):
             entry = known.get(need.id)
             if entry and entry.need.granted:
                 # A queued notebook has no holder until its turn has come.

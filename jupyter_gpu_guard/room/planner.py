@@ -57,10 +57,17 @@ class Need:
     held_back: bool = False
     #: How many needs of other users are before it there.
     others_ahead: int = 0
+    #: It goes now or not at all, as ``run`` does without ``--wait``.
+    is_impatient: bool = False
 
     @property
     def any_will_do(self) -> bool:
         return self.kind in ("command", "notebook")
+
+    @property
+    def is_passed_on(self) -> bool:
+        """To a Hub's line, by a server whose need it is not."""
+        return self.any_will_do and not self.is_impatient
 
     @property
     def calls_for_room(self) -> bool:

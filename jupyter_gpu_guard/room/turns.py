@@ -11,6 +11,7 @@ from ..model import Action, Gpu, Holder, State
 from ..units import NOTICEABLE_BYTES
 from .giving_way import Step, Ways, size_at_most
 from .planner import Means, Need, Plan, plan
+from .rulings import Ruling
 
 _ACTIONS: tuple[Action, ...] = ("release", "park")
 #: A guard that has not answered a need by then, or repeated its offer, is passed over.
@@ -33,6 +34,11 @@ class Offer:
     #: The clocks of its latest reading, and of the first that showed these holders.
     read_at: float = 0
     changed_at: float = 0
+    #: On the user's commands, by need id. ``None`` unless it passes those on to a Hub's line.
+    rulings: dict[str, Ruling] | None = None
+
+    def is_current(self, clock: float) -> bool:
+        return clock - self.read_at < _OFFER_SECONDS
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class Turn:
         host_bytes: tuple[int, int],
     ) -> None:
         """``host_bytes`` are all of the host's RAM, and what of it a park could take now."""
-        current = [offer for offer in offers if clock - offer.read_at < _OFFER_SECONDS]
+        current = [offer for offer in offers if offer.is_current(clock)]
         self._state = _with_offers(state, [h for offer in current for h in offer.holders])
         self._clock = clock
         self._needs = needs

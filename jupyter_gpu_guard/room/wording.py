@@ -68,6 +68,8 @@ def _describe_obstacle(plan: Plan) -> str:
         return f"{first.label} {doing or 'has just started'}"
     if plan.need.others_ahead:
         return "Another user goes first"
+    if waits_for_the_hub(plan):
+        return "The Hub is asked whose turn it is"
     return f"GPU {plan.gpu.index} has {format_bytes(plan.gpu.free_bytes)} free"
 
 
@@ -87,6 +89,11 @@ def as_waiter(plan: Plan) -> Waiter:
         holders=tuple(holder.id for holder in plan.holders),
         summary=f"Waiting for {format_bytes(size)}. {describe_wait(plan)}",
     )
+
+
+def waits_for_the_hub(plan: Plan) -> bool:
+    """It would go, and no other user is known to be before it."""
+    return plan.need.held_back and not (plan.need.others_ahead or plan.shortfall)
 
 
 def waits_for_quiet(plan: Plan) -> bool:

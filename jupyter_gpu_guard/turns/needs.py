@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ..attribution.survey import Snapshot
@@ -86,8 +86,8 @@ class TurnNeeds:
         tickets, decisions = self._tickets, {}
         # Nobody gives way for a test of parking.
         own = {t.id for t in tickets.all if t.launch or t.kind == "notebook"}
-        referred = own | tickets.line.commands if tickets.offers.take_turns else own
-        line = [replace(n, held_back=False) for n in (tickets.needs(snapshot) if referred else ())]
+        referred = own | {need.id for need in tickets.line.commands if tickets.offers.take_turns}
+        line = [*map(tickets.shared_line.as_if_alone, tickets.needs(snapshot) if referred else ())]
         if own and tickets.offers.take_turns:
             host = host_memory()
             sizes = host.total_bytes, host.bytes_for_parks

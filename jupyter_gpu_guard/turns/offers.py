@@ -15,6 +15,7 @@ from ..kernels.launch import Event, Launch
 from ..kernels.registry import KernelRegistry
 from ..model import Action, Holder, KernelTraits, State
 from ..preferences import Preferences
+from ..room.rulings import Ruling
 from ..room.turns import Offer
 
 #: For this long after a cell, a kernel may only seem to be working.
@@ -54,13 +55,15 @@ class KernelOffers:
         launches = self._registry.launches()
         return self.take_turns and any(one.agent.imported_framework for _, one in launches)
 
-    def offer(self, snapshot: Snapshot, *, is_wanted: bool) -> Offer | None:
-        if not self.takes_part:
+    def offer(
+        self, snapshot: Snapshot, rulings: dict[str, Ruling] | None, *, is_wanted: bool
+    ) -> Offer | None:
+        if not (self.takes_part or (self.take_turns and rulings is not None)):
             return None
         if not is_wanted:
-            return Offer()
+            return Offer(rulings=rulings)
         holders = self.holders(snapshot.state)
-        return Offer(holders, self.parked_bytes(), snapshot.clock, snapshot.clock)
+        return Offer(holders, self.parked_bytes(), snapshot.clock, snapshot.clock, rulings)
 
     def holders(self, state: State, pin_timeout: float | None = None) -> tuple[Holder, ...]:
         """Their actions are those that they would take unasked."""

@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 
 from ..model import State
 from ..room.planner import Need
+from ..room.rulings import Ruling
 from ..room.turns import Decision
 
 
@@ -23,6 +24,14 @@ class SharedLine:
     def amend(self, need: Need) -> Need:
         """With its standing among other users' needs."""
         return need
+
+    def as_if_alone(self, need: Need) -> Need:
+        """For ``decide``, which has to know whether it would go but for other users."""
+        return need
+
+    def rulings_on(self, commands: Sequence[Need]) -> dict[str, Ruling] | None:
+        """``None`` where commands need not wait for any."""
+        return None
 
     def decide(
         self,

@@ -20,6 +20,7 @@ from ..kernels.registry import KernelRegistry
 from ..model import Holder, Reservation, State
 from ..room.line import Line
 from ..room.planner import Kind, Need, Plan, plan
+from ..room.rulings import Ruling
 from ..room.turns import Offer
 from ..room.wording import as_finding, as_waiter, waits_for_quiet
 from .shared_line import SharedLine
@@ -74,7 +75,9 @@ class Offers(Protocol):
     @property
     def take_turns(self) -> bool: ...
 
-    def offer(self, snapshot: Snapshot, *, is_wanted: bool) -> Offer | None: ...
+    def offer(
+        self, snapshot: Snapshot, rulings: dict[str, Ruling] | None, *, is_wanted: bool
+    ) -> Offer | None: ...
 
 
 class Tickets:
@@ -118,7 +121,8 @@ class Tickets:
         return others_call and self.offers.take_turns
 
     async def turn(self, snapshot: Snapshot) -> None:
-        offer = self.offers.offer(snapshot, is_wanted=self.room_is_called_for)
+        rulings = self.shared_line.rulings_on(self.line.commands)
+        offer = self.offers.offer(snapshot, rulings, is_wanted=self.room_is_called_for)
         async with self._turning:
             own = self._own(snapshot.state)
             if self.line.has_news(own, offer):

@@ -5,6 +5,7 @@ import re
 import subprocess
 from contextlib import contextmanager
 
+import nbformat
 import pytest
 from support.cells import hold
 from support.turns import UNTIL_DONE, ready, turns_taken, waiting
@@ -71,6 +72,18 @@ def server_process(hub, role):
         if "jupyterhub.singleuser" in process.cmdline()
         if process.environ()["JUPYTERHUB_USER"] == hub.names[role]
     )
+
+
+@contextmanager
+def in_terminal(hub, role, *arguments):
+    server = server_process(hub, role)
+    command = [server.cmdline()[0], "-m", "jupyter_gpu_guard", *arguments]
+    place = {"env": server.environ(), "user": server.uids().real, "cwd": server.cwd()}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **place) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def test_three_users_of_whom_one_fits_run_in_any_order(hub, servers):
@@ -141,14 +154,38 @@ def test_a_pin_protects_an_idle_kernel_for_as_long_as_the_admin_allows(hub, serv
 
 def test_others_give_way_for_a_command_that_waits(hub, servers):
     ready(servers["owner"], "A.ipynb", hold(1.5))
-    server = server_process(hub, "asker")
-    run = [server.cmdline()[0], "-m", "jupyter_gpu_guard", "run", "--wait", "--need=1.5G", "true"]
 
-    subprocess.run(
-        run, env=server.environ(), user=server.uids().real, cwd=server.cwd(), check=True, timeout=60
-    )
+    with in_terminal(hub, "asker", "run", "--wait", "--need=1.5G", "true") as command:
+        assert command.wait(60) == 0
 
     assert servers["owner"].holder(kind="kernel")["state"] == "parked"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "roles"),
+    [  # Another user waits in each, since one holds smaller needs back only for so long.
+        ("run --wait --need=0.4G true", "asker owner bystander"),
+        ("queue Q.ipynb --need=0.4G --output-dir=results", "owner bystander asker"),
+    ],
+    ids=["run", "queue"],
+)
+def test_a_command_that_would_fit_waits_behind_an_earlier_user(hub, servers, arguments, roles):
+    working, early, late = roles.split()
+    busy, first = (ready(servers[role], "A.ipynb", hold(0.01)) for role in (working, early))
+    busy.run(hold(0.5))
+    busy.start(UNTIL_DONE)
+    servers[working].holder(state="busy", kind="kernel")
+    firsts = first.start(hold(1.4))
+    assert waiting(first)["summary"].endswith("You are next.")
+    nbformat.write(nbformat.v4.new_notebook(), hub.home(late) / "Q.ipynb")
+    servers[late].state()  # As the panel does.
+
+    with in_terminal(hub, late, *arguments.split()) as command:
+        assert any("You are number 2 in line" in line for line in command.stderr)
+        eventually(lambda: len(hub.table("waiting")) == 2)
+        (hub.home(working) / "done").touch()
+        assert first.wait(firsts).status == "ok"
+        assert command.wait(60) == 0
 
 
 def test_a_server_that_never_answers_is_passed_over(hub, servers):

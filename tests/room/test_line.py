@@ -26,10 +26,12 @@ from jupyter_gpu_guard.attribution.survey import Snapshot
 from jupyter_gpu_guard.model import Gpu, State
 from jupyter_gpu_guard.room.line import Line
 from jupyter_gpu_guard.room.planner import Need
+from jupyter_gpu_guard.room.rulings import Ruling
+from jupyter_gpu_guard.room.turns import Offer
 
 state = State("ok", gpus=(Gpu("GPU-0", 0, "Card", 24 << 30, 0, 24 << 30, 0),))
 line, needs = Line(), [Need("theirs", "cell", "other", {"GPU-0": 20 << 30})]
-turn = lambda needs: line.turn(Snapshot(state, datetime.now(), clock=time.monotonic()), needs)
+turn = lambda *own: line.turn(Snapshot(state, datetime.now(), clock=time.monotonic()), *own)
 turn(needs)
 print(flush=True)
 for order in sys.stdin:
@@ -37,6 +39,8 @@ for order in sys.stdin:
     print(flush=True)
 """
 MINE = need("mine", 10, since=1)
+#: A time that is still recent however slow the machine.
+FUTURE = 1e12
 
 
 def reading(*holders):
@@ -130,6 +134,27 @@ def test_a_lock_that_is_never_given_back_stops_nobody_and_reservations_still_bin
     with FileLock(path.with_suffix(".lock")):
         assert not is_granted(Line())
         assert is_granted(Line(), need("small", 2, since=2))
+
+
+@pytest.mark.parametrize(
+    ("rulings", "age", "changes", "goes"),
+    [
+        pytest.param("{'mine': Ruling(True, 1)}", 0, {}, False, id="behind another user"),
+        pytest.param("{'mine': Ruling(False)}", 0, {"asked_at": FUTURE}, True, id="its turn"),
+        pytest.param("{}", 0, {"asked_at": FUTURE}, False, id="not yet passed on"),
+        pytest.param("{}", 0, {}, True, id="never passed on"),
+        pytest.param("{'mine': Ruling(True, 1)}", 60, {}, True, id="its server hangs"),
+        pytest.param("None", 0, {"asked_at": FUTURE}, True, id="no Hub"),
+        pytest.param("{}", 0, {"asked_at": FUTURE, "is_impatient": True}, True, id="no --wait"),
+    ],
+)
+def test_a_command_heeds_a_hubs_line_only_while_a_server_speaks_for_it(
+    other, rulings, age, changes, goes
+):
+    read_at = time.monotonic() - age if age else FUTURE
+    other.tell(f"turn([], Offer(read_at={read_at}, rulings={rulings}))")
+
+    assert is_granted(Line(), replace(MINE, kind="command", **changes)) == goes
 
 
 def test_a_claim_as_the_first_release_wrote_it_is_a_reservation(path):

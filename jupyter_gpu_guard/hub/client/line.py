@@ -14,14 +14,13 @@ from datetime import datetime, timedelta, timezone
 
 from ...model import State
 from ...room.planner import Need, Plan, plan
+from ...room.rulings import Ruling
 from ...room.turns import Decision, Outlook
 from ...room.wording import waits_for_quiet
 from ...waiting.shared_line import SharedLine
 from ..messages import MAX_CLAIMS, SILENT_SECONDS, Claim, Deed, Directions, Status, Verdict
 from ..wording import describe_deed
 
-#: By then a command that was not told to wait has given up, and nobody has parked for it in vain.
-_COMMAND_SECONDS = 3
 _FIRST_WORD_SECONDS = 3
 
 
@@ -59,6 +58,15 @@ class HubLine(SharedLine):
         if verdict is None:
             return replace(need, held_back=len(self.claims) < MAX_CLAIMS)
         return replace(need, held_back=bool(_holding(verdict)), others_ahead=verdict.others_ahead)
+
+    def as_if_alone(self, need: Need) -> Need:
+        return replace(need, held_back=False)
+
+    def rulings_on(self, commands: Sequence[Need]) -> dict[str, Ruling] | None:
+        if not (self.take_turns and self._is_open):
+            return None
+        amended = (self.amend(self.as_if_alone(need)) for need in commands if not need.granted)
+        return {need.id: Ruling(need.held_back, need.others_ahead) for need in amended}
 
     def decide(
         self,
@@ -142,8 +150,6 @@ def _status(
 ) -> Status | None:
     """``None`` for one that is no concern of other users."""
     is_served = at_home is not None and at_home.outlook == "coming"
-    if need.any_will_do and time.monotonic() - need.since < _COMMAND_SECONDS:
-        return None
     if need.granted:
         return "granted"
     if planned is None:  # An estimate, which has no place to keep.
