@@ -107,21 +107,33 @@ def _collect_if_due_soon() -> None:
 
 
 @contextmanager
-def undisturbed(seconds: float = 600) -> Iterator[None]:
-    """For that long, no other thread runs Python unless this one gives up the GIL."""
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(max(interval, seconds))
-    raised = sys.getswitchinterval()
+def undisturbed(seconds: float) -> Iterator[None]:
+    """For that long, no other thread runs Python unless this one gives up the GIL.
+
+    Beside a thread that never gives it up, this one waits as long to begin.
+    """
     collects = gc.isenabled()
     gc.disable()
     try:
-        # A thread that already waits for the GIL would cut in after the old interval, unless the
-        # GIL has changed hands meanwhile. A sleep does not make sure of that on a crowded machine.
-        in_background(lambda: None).result()
-        yield
+        with switch_interval(seconds):
+            # A thread that already waits for the GIL would cut in after the old interval, unless
+            # it has changed hands meanwhile. A sleep does not ensure that on a crowded machine.
+            in_background(lambda: None).result()
+            yield
     finally:
         if collects:
             gc.enable()
+
+
+@contextmanager
+def switch_interval(seconds: float) -> Iterator[None]:
+    """A thread may keep the GIL for at least that long."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(max(interval, seconds))
+    raised = sys.getswitchinterval()
+    try:
+        yield
+    finally:
         if sys.getswitchinterval() == raised:
             # Python truncates to microseconds, so the figure that it gave could come back smaller.
             sys.setswitchinterval(interval + 5e-7)

@@ -10,15 +10,22 @@ from types import FrameType
 from typing import Iterator
 
 from ..protocol import RefusedError
-from ..threads import undisturbed
+from ..threads import switch_interval, undisturbed
 
 #: A thread that one of these has started touches no tensor while the gate is closed.
 _KERNELS_OWN = {"IPython", "ipykernel", "ipykernel_launcher", "runpy", "tqdm", "zmq", "debugpy"}
 _KERNELS_OWN |= {"pydevd", "_pydevd_bundle", "_pydev_bundle", __name__.partition(".")[0]}
+#: Unless it runs code of these modules, as a thread does that starts under the debugger.
+_USERS_CODE = {"__main__", "IPython.lib.backgroundjobs"}
 #: A thread whose innermost frame is in one of these is not inside an operator of PyTorch's.
 _WAITING = {"threading", "queue", "selectors", "socket", "ssl", "concurrent", "multiprocessing"}
 _QUIET_SECONDS = 0.05
 _PATIENCE_SECONDS = 3
+#: Longer than the copy of any one storage.
+_ALONE_SECONDS = 600
+#: On a crowded machine, a thread may miss its chance at the GIL during one.
+_NAPS, _NAP_SECONDS = 10, 0.002
+_COMPUTING = "One of its threads is in the middle of a computation."
 
 
 def has_users_threads() -> bool:
@@ -28,10 +35,24 @@ def has_users_threads() -> bool:
 @contextmanager
 def alone() -> Iterator[None]:
     """No other thread runs Python meanwhile, and none is left in the middle of an operator."""
-    with undisturbed():
+    if has_users_threads():
+        _refuse_if_one_keeps_the_gil()
+    with undisturbed(_ALONE_SECONDS):
         if any(_package(frame) not in _WAITING for frame in _users_threads()):
             _wait_for_quiet()
         yield
+
+
+def _refuse_if_one_keeps_the_gil() -> None:
+    """Such a thread would be the one to run alone, and the rest of the kernel would freeze."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    with switch_interval(_PATIENCE_SECONDS):
+        for _ in range(_NAPS):
+            if (began := time.monotonic()) > deadline:
+                return
+            time.sleep(_NAP_SECONDS)
+            if time.monotonic() - began > _PATIENCE_SECONDS:
+                raise RefusedError("busy", _COMPUTING)
 
 
 def _wait_for_quiet() -> None:
@@ -44,7 +65,7 @@ def _wait_for_quiet() -> None:
             pass
         if time.process_time() - everyones - spent < _QUIET_SECONDS / 10:
             return
-    raise RefusedError("busy", "One of its threads is in the middle of a computation.")
+    raise RefusedError("busy", _COMPUTING)
 
 
 def _users_threads() -> list[FrameType]:
@@ -58,6 +79,8 @@ def _users_threads() -> list[FrameType]:
 def _is_kernels(frame: FrameType | None) -> bool:
     starter = ""
     while frame:
+        if str(frame.f_globals.get("__name__")) in _USERS_CODE:
+            return False
         starter = starter if _package(frame) == "threading" else _package(frame)
         frame = frame.f_back
     return starter in _KERNELS_OWN

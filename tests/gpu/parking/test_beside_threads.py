@@ -1,0 +1,79 @@
+"""A park and a resume beside the user's own threads."""
+
+import pytest
+
+COUNTS_IN_PYTHON = """
+import threading
+weight, go, stop = filled(8), threading.Event(), threading.Event()
+def count():
+    go.wait()
+    while not stop.is_set():
+        pass
+"""
+STARTS = {
+    "thread": "counter = threading.Thread(target=count); counter.start()",
+    "job": "from IPython.lib.backgroundjobs import BackgroundJobManager\n"
+    "counter = BackgroundJobManager().new(count)",
+}
+COMPUTING = "One of its threads is in the middle of a computation."
+
+
+def test_a_thread_that_writes_throughout_loses_nothing(kernel):
+    kernel.run("""
+import threading
+log, stop, count = torch.zeros(2**23, dtype=torch.int32).cuda(), threading.Event(), 0
+def write():
+    global count
+    while not stop.wait(0.001):
+        count += 1
+        log.data[count * 101 : count * 101 + 1].copy_(torch.tensor([count], dtype=torch.int32))
+writer = threading.Thread(target=write); writer.start()""")
+    moved = 0
+    try:
+        for _ in range(30):
+            moved += kernel.try_park().get("stays") == {}
+            kernel.resume()
+            if moved == 3:
+                break
+    finally:
+        kernel.run("# without GPU\nstop.set(); writer.join()")
+    assert moved == 3
+    assert kernel.get("log.cpu()[: 101 * count + 1 : 101].tolist() == list(range(count + 1))")
+
+
+def test_a_tensor_that_a_thread_is_freeing_is_left_to_it(kernel):
+    """The base of each view is on the heap while its destructor waits for the GIL."""
+    kernel.run("""
+import threading
+weight, stop = filled(8), threading.Event()
+def churn():
+    while not stop.is_set():
+        torch.empty(4)[1:]
+churner = threading.Thread(target=churn); churner.start()""")
+    for _ in range(6):
+        kernel.try_park()
+        kernel.resume()
+    kernel.run("stop.set(); churner.join()")
+    assert kernel.get("places([weight])") == ["cuda:0"]
+    assert "Deallocating Tensor" not in str(kernel.published_so_far("stream"))
+
+
+@pytest.mark.parametrize("start", STARTS)
+def test_beside_a_thread_that_keeps_the_gil_a_park_is_refused_and_cells_run(kernel, start):
+    kernel.run(f"{COUNTS_IN_PYTHON}{STARTS[start]}; go.set()")
+    reply = kernel.try_park()
+    kernel.run("stop.set(); counter.join()")
+    assert (reply["reason"], reply["message"]) == ("busy", COMPUTING)
+    assert kernel.get("places([weight])") == ["cuda:0"]
+
+
+def test_a_thread_that_keeps_the_gil_can_be_stopped_while_parked_and_then_all_is_back(kernel):
+    kernel.run(COUNTS_IN_PYTHON + STARTS["thread"])
+    before = kernel.get("facts([weight])")
+    assert kernel.park() == {}
+    kernel.run("# without GPU\ngo.set()")
+    reply = kernel.ask("resume_tensors")
+    kernel.run("# without GPU\nstop.set(); counter.join()")
+    assert reply["message"] == COMPUTING
+    kernel.resume()
+    assert kernel.get("(facts([weight]), places([weight]))") == (before, ["cuda:0"])
