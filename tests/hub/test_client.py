@@ -8,7 +8,8 @@ from jupyter_gpu_guard.diagnosis.host import HostMemory
 from jupyter_gpu_guard.hub.client import line, occupants
 from jupyter_gpu_guard.hub.messages import SILENT_SECONDS, Deed, Directions, Verdict
 from jupyter_gpu_guard.model import FrameworkMemory, Gpu, Holder, KernelTraits, State, Usage
-from jupyter_gpu_guard.room.planner import Need
+from jupyter_gpu_guard.room.planner import Need, plan
+from jupyter_gpu_guard.room.wording import describe_wait
 from jupyter_gpu_guard.units import GIB, MIB
 
 STATE = State("ok", gpus=(Gpu("GPU-a", 0, "Simulated GPU", 16 * GIB, 0, 16 * GIB, 0),))
@@ -28,6 +29,22 @@ def test_only_a_verdict_keeps_a_need_waiting(monkeypatch, is_judged):
         hub.hear(Directions(verdicts=verdicts * is_judged))
 
     assert hub.amend(need).held_back == is_judged
+
+
+def test_a_need_that_fits_says_why_it_waits_before_and_after_the_services_word():
+    hub, need = line.HubLine(anonymize=False), Need("id", "restore", "", {"GPU-a": GIB})
+    hub.hear(Directions())
+    hub.decide(STATE, [need], {need.id}, {})
+    [unheard] = plan(STATE, [hub.amend(need)])
+
+    [key] = hub.claims
+    hub.hear(
+        Directions(verdicts=[Verdict(id=key, status="fits", outlook="behind", others_ahead=1)])
+    )
+    [heard] = plan(STATE, [hub.amend(need)])
+
+    assert describe_wait(unheard) == "The Hub is asked whose turn it is. You are next."
+    assert describe_wait(heard) == "Another user goes first. You are number 2 in line."
 
 
 @pytest.mark.parametrize(("kernels", "ways"), [(2, ("tensors",)), (3, ())])
