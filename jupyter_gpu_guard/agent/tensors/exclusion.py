@@ -79,7 +79,7 @@ def _users_threads() -> list[FrameType]:
 def _is_kernels(frame: FrameType | None) -> bool:
     starter = ""
     while frame:
-        if str(frame.f_globals.get("__name__")) in _USERS_CODE:
+        if _module(frame) in _USERS_CODE:
             return False
         starter = starter if _package(frame) == "threading" else _package(frame)
         frame = frame.f_back
@@ -87,4 +87,8 @@ def _is_kernels(frame: FrameType | None) -> bool:
 
 
 def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+    return _module(frame).partition(".")[0]
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
