@@ -13,9 +13,9 @@ from platformdirs import user_cache_path
 
 SOURCES = Path(__file__).with_name("native")
 LIBRARIES = {
-    "libnvidia-ml.so.1": ("machine.c", "nvml.c"),
-    "libcuda.so.1": ("machine.c", "cuda.c"),
-    "machine.so": ("machine.c",),
+    "libnvidia-ml.so.1": ("linux.c", "machine.c", "nvml.c"),
+    "libcuda.so.1": ("linux.c", "machine.c", "cuda.c", "memory.c", "content.c", "checkpoint.c"),
+    "machine.so": ("linux.c",),
     "allocator.so": ("allocator.c",),
 }
 #: Under that file name, the real PyTorch could load it for its own.

@@ -7,6 +7,7 @@ import mmap
 import os
 import secrets
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,9 +19,14 @@ from . import layout
 from .build import built_libraries
 
 CONTEXT_BYTES = 300 * MIB
+#: What a context grows by at its first launch.
+KERNELS_BYTES = 64 * MIB
+#: This much of what is shown as free can never be had.
+KEPT_BACK_BYTES = 33 * MIB
 
 _NVML = "libnvidia-ml.so.1"
 _GPU_IS_LOST = 15
+_DEVICE_SIDE_ASSERT = 710
 _SETTING_BY_FAULT = {
     "not_loaded": ("error", 9),
     "version_mismatch": ("error", 18),
@@ -192,11 +198,26 @@ class Simulator:
         finally:
             self._machine.cuda_hangs = False
 
+    @contextmanager
+    def slow_launches(self, seconds: float = 3600) -> Iterator[None]:
+        """Make each launched kernel take this long. What is still queued ends with the block."""
+        self._machine.launch_ms = round(seconds * 1000)
+        try:
+            yield
+        finally:
+            self._machine.launch_ms, now = 0, time.time_ns() // 1000
+            for client in self._clients():
+                client.works_until[:] = [min(until, now) for until in client.works_until]
+
+    def fail_next_launch(self, code: int = _DEVICE_SIDE_ASSERT) -> None:
+        """Make the next kernel fail on the GPU, which ruins the context that launched it."""
+        self._machine.launch_error = code
+
     def recover(self) -> None:
         """Undo every fault and delay."""
         machine = self._machine
         machine.error = machine.delay_ms = machine.hangs = machine.crashes = 0
-        machine.torn_readings = 0
+        machine.torn_readings = machine.launch_error = 0
         machine.step_error[:] = machine.step_delay_ms[:] = [0] * len(layout.STEPS)
         for device in machine.devices:
             device.error = 0

@@ -3,7 +3,7 @@
 from ctypes import Structure, c_char, c_int32, c_int64
 from typing import Any
 
-LAYOUT_VERSION = 3
+LAYOUT_VERSION = 4
 MAX_DEVICES = 32
 MAX_CLIENTS = 256
 MAX_ENTRIES = 4096
@@ -27,7 +27,7 @@ class Device(Structure):
 
 class Client(Structure):
     _fields_ = (
-        *_fields(c_int64 * MAX_DEVICES, "bytes managed worked_at"),
+        *_fields(c_int64 * MAX_DEVICES, "bytes managed works_until"),
         *_fields(c_int32, "in_use pid thread state copying ruined"),
     )
 
@@ -40,6 +40,7 @@ class Machine(Structure):
     _fields_ = (
         *_fields(c_int32, "layout_version driver_version unified wddm first_host_pid"),
         *_fields(c_int32, "error delay_ms hangs crashes torn_readings cuda_hangs lacks_lists"),
+        *_fields(c_int32, "launch_ms launch_error"),
         *_fields(c_int32 * len(STEPS), "step_error step_delay_ms step_held step_calls"),
         *_fields(c_int32, "device_count client_count entry_count"),
         ("nvml_calls", c_int64),

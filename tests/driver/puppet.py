@@ -32,6 +32,13 @@ def hold(size, ordinal=0, managed=False):
 def work():
     return cuda.cuMemsetD8_v2(pointer, 1, c_size_t(1))
 
+def fetch(size, offset=0):
+    host = ctypes.create_string_buffer(size)
+    return cuda.cuMemcpyDtoH_v2(host, c_uint64(pointer.value + offset), c_size_t(size)), host.raw
+
+def store(content, offset=0):
+    return cuda.cuMemcpyHtoD_v2(c_uint64(pointer.value + offset), content, c_size_t(len(content)))
+
 def in_thread(function, *arguments):
     thread = threading.Thread(target=function, args=arguments)
     thread.start()

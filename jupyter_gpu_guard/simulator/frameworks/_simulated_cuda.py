@@ -102,6 +102,10 @@ class Block:
         use(self.device)
         call("cuMemsetD8_v2", c_uint64(self.address), c_ubyte(0), c_size_t(0))
 
+    def zero(self) -> None:
+        use(self.device)
+        call("cuMemsetD8_v2", c_uint64(self.address), c_ubyte(0), c_size_t(self.size))
+
 
 def on_collection(owner: object, callback: Any, *arguments: Any) -> None:
     # A process that exits leaves its memory to the driver, as the real frameworks do.

@@ -1,10 +1,8 @@
 /* The simulated machine: one file, mapped by every process that loads either library.
  * layout.py describes the same structures to Python. */
-#include <stdbool.h>
-#include <stdint.h>
-#include <sys/types.h>
+#include "system.h"
 
-#define LAYOUT_VERSION 3
+#define LAYOUT_VERSION 4
 #define MAX_DEVICES 32
 #define MAX_CLIENTS 256
 #define MAX_ENTRIES 4096
@@ -23,7 +21,8 @@ struct device {
 
 /* A process that has called cuInit. */
 struct client {
-    int64_t bytes[MAX_DEVICES], managed[MAX_DEVICES], worked_at[MAX_DEVICES];
+    int64_t bytes[MAX_DEVICES], managed[MAX_DEVICES];
+    int64_t works_until[MAX_DEVICES]; /* In the future while work is queued. */
     int32_t in_use, pid, thread, state, copying, ruined;
 };
 
@@ -36,6 +35,7 @@ struct entry {
 struct machine {
     int32_t layout_version, driver_version, unified, wddm, first_host_pid;
     int32_t error, delay_ms, hangs, crashes, torn_readings, cuda_hangs, lacks_lists;
+    int32_t launch_ms, launch_error;
     int32_t step_error[STEPS], step_delay_ms[STEPS], step_held[STEPS], step_calls[STEPS];
     int32_t device_count, client_count, entry_count;
     int64_t nvml_calls;
@@ -48,18 +48,13 @@ struct machine {
 extern struct machine *machine;
 
 bool attach(void);
-int open_file(const char *name);
-int open_device(int device);
-int lock_machine(void);
-void unlock_machine(const int *lock);
+intptr_t lock_machine(void);
 struct client *claim_client(void);
-pid_t creator_of(const struct client *client);
+int creator_of(const struct client *client);
 int64_t used_bytes(int device);
 int64_t free_bytes(int device);
 int cuda_version(void);
-int64_t now_us(void);
-void sleep_ms(int milliseconds);
 #pragma GCC visibility pop
 
 /* Holds the machine until the enclosing block ends. */
-#define WITH_MACHINE int machine_lock __attribute__((cleanup(unlock_machine))) = lock_machine()
+#define WITH_MACHINE intptr_t machine_lock __attribute__((cleanup(unlock_shared))) = lock_machine()

@@ -4,14 +4,11 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 enum {
     SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4,
     NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, FUNCTION_NOT_FOUND = 13,
 };
-#define HOST_PID_NAMESPACE 0xEFFFFFFCu
 #define BUSY_PERCENT 90
 #define SAMPLE_PERIOD_US 1000000
 
@@ -29,7 +26,7 @@ static bool in_container;
 static int begin_call(handle gpu) {
     __atomic_add_fetch(&machine->nvml_calls, 1, __ATOMIC_RELAXED);
     if (machine->crashes) raise(SIGSEGV);
-    if (machine->hangs) for (;;) pause();
+    if (machine->hangs) for (;;) sleep_ms(1000);
     sleep_ms(machine->delay_ms);
     return machine->error ? machine->error : gpu ? machine->devices[gpu->card].error : SUCCESS;
 }
@@ -56,9 +53,9 @@ int nvmlInitWithFlags(unsigned flags) {
     (void)flags;
     int error = attach() ? begin_call(NULL) : DRIVER_NOT_LOADED;
     if (error || users++) return error;
-    struct stat namespace;
-    in_container = !stat("/proc/self/ns/pid", &namespace) && namespace.st_ino != HOST_PID_NAMESPACE;
-    for (int card = 0; card < card_count(); card++) device_files[card] = open_device(card);
+    in_container = is_in_container();
+    for (int card = 0; card < card_count(); card++)
+        device_files[card] = open_device_file(machine->devices[card].minor);
     return SUCCESS;
 }
 
@@ -67,7 +64,7 @@ int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) {
     if (!users) return UNINITIALIZED;
     if (--users == 0)
-        for (int card = 0; card < card_count(); card++) close(device_files[card]);
+        for (int card = 0; card < card_count(); card++) close_device_file(device_files[card]);
     return SUCCESS;
 }
 
@@ -199,7 +196,7 @@ int nvmlDeviceGetMemoryInfo(handle gpu, struct memory *out) {
 /* The id under which this driver shows a client to the caller, or 0 if it does not. */
 static int listed_id(const struct client *client, handle gpu, bool host_pids) {
     if (!client->bytes[number(gpu)] || client->state == CHECKPOINTED) return 0;
-    pid_t pid = creator_of(client);
+    int pid = creator_of(client);
     if (pid < 0) return 0;
     if (in_container && host_pids) return machine->first_host_pid + (client - machine->clients);
     bool threads = !before(VERSION(535, 113, 1)) && before(VERSION(570, 148, 8));
@@ -268,7 +265,8 @@ static unsigned collect_samples(handle gpu, int64_t since, struct sample *sample
     unsigned count = 0;
     for (int slot = 0; slot < machine->client_count; slot++) {
         const struct client *client = &machine->clients[slot];
-        int64_t time = client->worked_at[number(gpu)];
+        int64_t until = client->works_until[number(gpu)], now = now_us();
+        int64_t time = until < now ? until : now;
         int id = time > since ? listed_id(client, gpu, before(VERSION(570, 0, 0))) : 0;
         if (id && ++count <= room)
             samples[count - 1] = (struct sample){.pid = id, .time = time, .sm = BUSY_PERCENT};

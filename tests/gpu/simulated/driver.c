@@ -6,13 +6,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
-enum { GRANULE = 2 << 20 };
-int cuMemAlloc_v2(uint64_t *, size_t), cuMemFree_v2(uint64_t), cuCtxSynchronize(void);
+int cuCtxSynchronize(void), cuStreamQuery(void), cuLaunchKernel(void);
 int cuMemsetD8_v2(uint64_t, unsigned char, size_t), cuMemcpy(void *, const void *, size_t);
-int cuCtxGetCurrent(void **), cuCtxSetCurrent(void *), cuDevicePrimaryCtxRetain(void **, int);
-struct page_kind { int unread[3], device; };
 
 int cuDeviceGetAttribute(int *value, int attribute) {
     enum { GRID_X = 5, GRID_Y, GRID_Z, SHARED_MEMORY, WARP = 10, INTEGRATED = 18, ECC = 32,
@@ -35,42 +31,41 @@ int cuDeviceGetPCIBusId(char *out, int size, int device) {
     return 0;
 }
 
-int cuGetErrorName(int error, const char **out) {
-    *out = error == 2 ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_UNKNOWN";
-    return 0;
-}
+static const struct error { int code; const char *name, *text; } errors[] = {
+    {1, "CUDA_ERROR_INVALID_VALUE", "invalid argument"},
+    {2, "CUDA_ERROR_OUT_OF_MEMORY", "out of memory"},
+    {700, "CUDA_ERROR_ILLEGAL_ADDRESS", "an illegal memory access was encountered"},
+    {710, "CUDA_ERROR_ASSERT", "device-side assert triggered"},
+    {801, "CUDA_ERROR_NOT_SUPPORTED", "operation not supported"},
+    {0, "CUDA_ERROR_UNKNOWN", "unknown error"},
+};
 
-int cuGetErrorString(int error, const char **out) {
-    *out = error == 2 ? "out of memory" : "unknown error";
-    return 0;
-}
-
-/* The frameworks map what they create into addresses that they reserved, and use only those. */
-int cuMemGetAllocationGranularity(size_t *size) { *size = GRANULE; return 0; }
-/* It names its device, and needs no current context. */
-int cuMemCreate(uint64_t *handle, size_t size, const struct page_kind *kind) {
-    void *current, *named;
-    int error = cuCtxGetCurrent(&current) ?: cuDevicePrimaryCtxRetain(&named, kind->device);
-    error = error ?: cuCtxSetCurrent(named) ?: cuMemAlloc_v2(handle, size);
-    cuCtxSetCurrent(current);
+static const struct error *error_with(int code) {
+    const struct error *error = errors;
+    while (error->code && error->code != code) error++;
     return error;
 }
-int cuMemRelease(uint64_t handle) { return cuMemFree_v2(handle); }
-int cuMemAddressReserve(uintptr_t *out, size_t size) {
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    void *range = mmap(NULL, size + GRANULE, PROT_READ | PROT_WRITE, flags, -1, 0);
-    *out = ((uintptr_t)range + GRANULE) & -(uintptr_t)GRANULE;
-    return 0;
-}
+
+int cuGetErrorName(int code, const char **out) { *out = error_with(code)->name; return 0; }
+int cuGetErrorString(int code, const char **out) { *out = error_with(code)->text; return 0; }
 
 int cuMemsetD8Async(uint64_t to, unsigned char value, size_t size) {
     return cuMemsetD8_v2(to, value, size);
+}
+
+/* Only a pattern that repeats one byte can be set. */
+int cuMemsetD32Async(uint64_t to, uint32_t value, size_t count) {
+    return value == (value & 0xFF) * 0x01010101 ? cuMemsetD8_v2(to, value, 4 * count) : 801;
 }
 
 #define COPY(name) int name(char *to, const char *from, size_t n) { return cuMemcpy(to, from, n); }
 COPY(cuMemcpyHtoDAsync_v2) COPY(cuMemcpyDtoHAsync_v2)
 COPY(cuMemcpyDtoDAsync_v2) COPY(cuMemcpyAsync)
 
+int cuLaunchKernelEx(void) { return cuLaunchKernel(); }
+int cuStreamSynchronize(void) { return cuCtxSynchronize(); }
+int cuEventSynchronize(void) { return cuCtxSynchronize(); }
+int cuEventQuery(void) { return cuStreamQuery(); }
 int cuStreamIsCapturing(void *stream, int *status) { (void)stream; return *status = 0; }
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks) { *blocks = 2; return 0; }
 

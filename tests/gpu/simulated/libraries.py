@@ -1,20 +1,21 @@
 """Builds NVIDIA's libraries for the real frameworks, without a CUDA toolkit.
 
-Each name that a framework may ask for and the C sources here lack just succeeds.
+A call that the C sources here lack fails and prints its name, unless `do_nothing.txt` lists it.
 """
 
 import hashlib
 import mmap
 import re
 import subprocess
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from filelock import FileLock
 
-from jupyter_gpu_guard.simulator.build import SOURCES
+from jupyter_gpu_guard.simulator.build import LIBRARIES, SOURCES
 
 HERE = Path(__file__).parent
-DRIVER = [SOURCES / "machine.c", SOURCES / "cuda.c", HERE / "driver.c"]
+DRIVER = [*(SOURCES / name for name in LIBRARIES["libcuda.so.1"]), HERE / "driver.c"]
 RUNTIME = "libcudart.so.13"
 
 #: PyTorch links all but the driver. TensorFlow and XLA look their libraries up by these names.
@@ -27,11 +28,18 @@ _AFTER_CU = r"(?:[A-Z]|da[A-Z]|blas|dnn|fft|pti|rand|solver|sparse)\w+"
 _IMPORT = re.compile(rf" ((?:__)?cu{_AFTER_CU}|(?:nccl|nvrtc|nvshmem)\w+)[@\n]")
 # With the literal first, a gigabyte is searched in a second.
 _STRING = re.compile(rf"cu(?<=\0cu){_AFTER_CU}(?=\0)".encode())
+DO_NOTHING = re.sub("#.*", "", (HERE / "do_nothing.txt").read_text()).split()
+_STUBS = """#include <stdio.h>
+int succeed(void) { return 0; }
+int refuse(const char *name) {
+    fprintf(stderr, "The simulated driver does not have %s.\\n", name);
+    return 801;
+}"""
 
 
 def built_for(packages):
     """The directory of libraries for the frameworks in that ``site-packages``."""
-    sources = [*DRIVER, SOURCES / "machine.h", HERE / "runtime.c", Path(__file__)]
+    sources = sorted([*SOURCES.iterdir(), *HERE.glob("*.[ct]*"), Path(__file__)])
     installed = "".join(sorted(path.name for path in packages.glob("*.dist-info")))
     version = hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + installed.encode())
     directory = packages / f"simulated-cuda-{version.hexdigest()[:16]}"
@@ -51,7 +59,8 @@ def _build(packages, directory):
     of_driver = {name for name in names if re.match(r"cu(?!File)[A-Z]", name)}
 
     _compile(directory, "libcuda.so.1", of_driver, *DRIVER)
-    _compile(directory, RUNTIME, names - of_driver, HERE / "runtime.c", "-l:libcuda.so.1")
+    runtime = HERE / "runtime.c", HERE / "math.c"
+    _compile(directory, RUNTIME, names - of_driver, *runtime, "-l:libcuda.so.1")
     for library in (linked | set(LOOKED_UP)) - {"libcuda.so.1", RUNTIME}:
         # The loader wants each library to know the symbol version that is asked of it. It then
         # takes the symbols from the runtime, which has them all, without versions.
@@ -69,11 +78,16 @@ def _strings(packages):
 
 
 def _compile(directory, library, stubs, *arguments):
-    aliases = (f'int {name}(void) __attribute__((weak, alias("succeed")));' for name in stubs)
-    (directory / "stubs.c").write_text("\n".join(["int succeed(void) { return 0; }", *aliases]))
+    (directory / "stubs.c").write_text("\n".join([_STUBS, *map(_stub, sorted(stubs))]))
     flags = ["-O1", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-L."]
     flags += [f"-Wl,-Bsymbolic,--no-as-needed,-soname,{library}"]
     _run("cc", *flags, "-o", library, "stubs.c", *arguments, cwd=directory)
+
+
+def _stub(name):
+    if any(fnmatchcase(name, pattern) for pattern in DO_NOTHING):
+        return f'int {name}(void) __attribute__((weak, alias("succeed")));'
+    return f'__attribute__((weak)) int {name}(void) {{ return refuse("{name}"); }}'
 
 
 def _run(*command, cwd=None):

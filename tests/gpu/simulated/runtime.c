@@ -1,8 +1,6 @@
-/* The CUDA runtime over the simulated driver, with as much of cuBLAS and cuDNN as the frameworks
- * need to believe that they computed something. */
+/* The CUDA runtime over the simulated driver. */
 #include <stddef.h>
 #include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
 
 int cuInit(unsigned), cuDriverGetVersion(int *), cuDeviceGetCount(int *);
@@ -13,6 +11,8 @@ int cuMemGetInfo_v2(size_t *, size_t *), cuMemAlloc_v2(void **, size_t), cuMemFr
 int cuMemcpy(void *, const void *, size_t), cuMemsetD8_v2(void *, unsigned char, size_t);
 int cuGetErrorString(int, const char **), cuDeviceGetPCIBusId(char *, int, int);
 int cuGetProcAddress_v2(const char *, void **, int, uint64_t, int *), new_handle(void **);
+int cuMemHostAlloc(void **, size_t), cuLaunchKernel(void), cuCtxSynchronize(void);
+int cuStreamQuery(void), cuMemFreeHost(void *);
 
 enum { OUT_OF_MEMORY = 2, INVALID_DEVICE = 101 };
 static void *contexts[32];
@@ -80,18 +80,22 @@ int cudaGetDeviceProperties_v2(struct properties *out, int ordinal) {
 int cudaMemGetInfo(size_t *room, size_t *total) ON_DEVICE(cuMemGetInfo_v2(room, total))
 int cudaMalloc(void **out, size_t size) ON_DEVICE(cuMemAlloc_v2(out, size))
 int cudaFree(void *pointer) ON_DEVICE(pointer ? cuMemFree_v2(pointer) : 0)
-int cudaHostAlloc(void **out, size_t size) ON_DEVICE(posix_memalign(out, 4096, size))
-int cudaFreeHost(void *pointer) { free(pointer); return 0; }
+int cudaHostAlloc(void **out, size_t size) ON_DEVICE(cuMemHostAlloc(out, size))
+int cudaFreeHost(void *pointer) { return cuMemFreeHost(pointer); }
 int cudaMemcpy(void *to, void *from, size_t size) ON_DEVICE(cuMemcpy(to, from, size))
 int cudaMemcpyAsync(void *to, void *from, size_t size) ON_DEVICE(cuMemcpy(to, from, size))
 int cudaMemset(void *to, int byte, size_t size) ON_DEVICE(cuMemsetD8_v2(to, byte, size))
 int cudaMemsetAsync(void *to, int byte, size_t size) ON_DEVICE(cuMemsetD8_v2(to, byte, size))
 int cudaPointerGetAttributes(void *out) { memset(out, 0, 24); return 0; }
 
-int cudaDeviceSynchronize(void) { return enter(); }
-int cudaStreamSynchronize(void) { return enter(); }
-int cudaLaunchKernel(void) { return enter(); }
-int __cudaLaunchKernel(void) { return enter(); }
+int cudaDeviceSynchronize(void) ON_DEVICE(cuCtxSynchronize())
+int cudaStreamSynchronize(void) ON_DEVICE(cuCtxSynchronize())
+int cudaEventSynchronize(void) ON_DEVICE(cuCtxSynchronize())
+int cudaStreamQuery(void) ON_DEVICE(cuStreamQuery())
+int cudaEventQuery(void) ON_DEVICE(cuStreamQuery())
+int cudaLaunchKernel(void) ON_DEVICE(cuLaunchKernel())
+int cudaLaunchKernelExC(void) ON_DEVICE(cuLaunchKernel())
+int __cudaLaunchKernel(void) ON_DEVICE(cuLaunchKernel())
 int cudaStreamCreateWithPriority(void **out) ON_DEVICE(new_handle(out))
 int cudaStreamCreateWithFlags(void **out) ON_DEVICE(new_handle(out))
 int cudaEventCreateWithFlags(void **out) ON_DEVICE(new_handle(out))
@@ -110,24 +114,4 @@ int cudaFuncGetAttributes(struct kernel *out) {
 
 int cudaGetDriverEntryPointByVersion(char *name, void **out, int version, long flags, int *status) {
     return cuGetProcAddress_v2(name, out, version, flags, status);
-}
-
-int cublasCreate_v2(void **out) { return enter() ? 3 : new_handle(out); }
-int cublasLtCreate(void **out) { return cublasCreate_v2(out); }
-int cublasLtMatmulAlgoGetHeuristic(long a, long b, long c, long d, long e, long f, long g,
-                                   int wanted, void *results, int *found) {
-    (void)(a + b + c + d + e + f + g + wanted);
-    memset(results, 0, 96);
-    *found = 1;
-    return 0;
-}
-
-/* cuDNN's handle takes memory of its own, and disguises the lack of it. */
-enum { CUDNN_INTERNAL_ERROR = 4000 };
-size_t cudnnGetVersion(void) { return 99900; }
-const char *cudnnGetErrorString(int error) {
-    return error == CUDNN_INTERNAL_ERROR ? "CUDNN_STATUS_INTERNAL_ERROR" : "CUDNN_STATUS_BAD_PARAM";
-}
-int cudnnCreate(void **out) {
-    return enter() || cuMemAlloc_v2(out, 64 << 20) ? CUDNN_INTERNAL_ERROR : 0;
 }

@@ -44,6 +44,8 @@ class Memory:
         return content.raw
 
     def write(self, content: bytes) -> None:
+        if self.block:
+            self.block.zero()  # Or parking would copy the rest, which is poisoned, to RAM.
         self._copy(self.address, content, len(content))
 
     def _copy(self, target: int, source: int | bytes, size: int) -> None:

@@ -88,6 +88,12 @@ def empty_cache() -> None:
         _allocator.empty()
 
 
+def _sleep(cycles: int) -> None:
+    """Launch a kernel, as the real one does to keep the GPU busy."""
+    driver.use(current_device())
+    driver.call("cuLaunchKernel")
+
+
 def get_allocator_backend() -> str:
     return "native"
 
