@@ -18,6 +18,6 @@ def can_sleep() -> bool:
 
 def _power_facts(name: str) -> list[str]:
     try:
-        return [path.read_text().strip() for path in NVIDIA_DEVICES.glob(f"*:*/power/{name}")]
+        return [path.read_text().strip() for path in NVIDIA_DEVICES.glob(f"*/power/{name}")]
     except OSError:
         return []

@@ -20,6 +20,12 @@ LIBRARIES = {
 }
 #: Under that file name, the real PyTorch could load it for its own.
 _SONAMES = {"allocator.so": "libc10_cuda.so"}
+#: Each DLL has the sources of a library above, with ``windows.c`` for ``linux.c``.
+DLLS = {
+    "nvml.dll": "libnvidia-ml.so.1",
+    "nvcuda.dll": "libcuda.so.1",
+    "allocator.dll": "allocator.so",
+}
 
 
 class SimulatorError(Exception):
@@ -38,6 +44,14 @@ def compile_library(name: str, directory: Path, *flags: str) -> None:
     if result.returncode:
         raise SimulatorError(f"The simulated driver did not compile:\n{result.stderr}")
     unfinished.replace(directory / name)
+
+
+def compile_dlls(directory: Path) -> None:
+    """Cross-compile the DLLs on Linux, with MinGW."""
+    for name, library in DLLS.items():
+        sources = [SOURCES / file.replace("linux", "windows") for file in LIBRARIES[library]]
+        command = ["x86_64-w64-mingw32-gcc", "-O2", "-Wall", "-Werror", "-shared", "-static"]
+        subprocess.run([*command, "-o", str(directory / name), *map(str, sources)], check=True)
 
 
 def built_libraries() -> Path:

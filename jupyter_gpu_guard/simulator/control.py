@@ -7,9 +7,10 @@ import mmap
 import os
 import secrets
 import shutil
+import sys
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -45,6 +46,8 @@ class Simulator:
     the GB10, and ``wddm`` one like WSL2. Methods take a GPU by its place in ``uuids``, where
     slices follow the cards. Inside a PID namespace, ``driver_version`` decides which ids and
     sizes NVML lists; those before 535.113.01 count host PIDs up from ``first_host_pid``.
+
+    On Windows, the DLLs of ``build.compile_dlls`` must be in System32, where a driver's are.
     """
 
     def __init__(
@@ -221,14 +224,15 @@ class Simulator:
         machine.step_error[:] = machine.step_delay_ms[:] = [0] * len(layout.STEPS)
         for device in machine.devices:
             device.error = 0
-        if not (self.directory / "lib" / _NVML).exists():
+        if sys.platform != "win32" and not (self.directory / "lib" / _NVML).exists():
             self._install(_NVML)
 
     def _create_files(self) -> layout.Machine:
         for name in ("lib", "dev"):
             (self.directory / name).mkdir(parents=True, exist_ok=True)
-        for name in (_NVML, "libcuda.so.1", "allocator.so"):
-            self._install(name)
+        if sys.platform != "win32":
+            for name in (_NVML, "libcuda.so.1", "allocator.so"):
+                self._install(name)
         self._share("clients")
         self._share("dev/nvidia-uvm")
         with self._share("machine").open("r+b") as file:
@@ -264,15 +268,25 @@ class Simulator:
         # The libraries clear a dead client's slot only at their next call, so ask its lock.
         clients = self._machine.clients[: self._machine.client_count]
         with (self.directory / "clients").open() as file:
-            return [
-                client for slot, client in enumerate(clients) if _slot_test()(file.fileno(), slot)
-            ]
+            return [c for slot, c in enumerate(clients) if _slot_is_held(file.fileno(), slot)]
 
 
 def _state_of(client: layout.Client) -> str:
     return layout.STATES[int(client.state)]
 
 
-@cache
-def _slot_test() -> Callable[[int, int], int]:
-    return ctypes.CDLL(str(built_libraries() / "machine.so")).simulator_slot_is_held
+if sys.platform == "win32":
+    import msvcrt
+
+    def _slot_is_held(descriptor: int, slot: int) -> bool:
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
+        return bool(ctypes.cdll.nvml.simulator_slot_is_held(handle, slot))
+
+else:
+
+    def _slot_is_held(descriptor: int, slot: int) -> bool:
+        return bool(_machine_library().simulator_slot_is_held(descriptor, slot))
+
+    @cache
+    def _machine_library() -> ctypes.CDLL:
+        return ctypes.CDLL(str(built_libraries() / "machine.so"))

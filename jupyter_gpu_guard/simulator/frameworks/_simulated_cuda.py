@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 import weakref
 from ctypes import byref, c_int, c_size_t, c_ubyte, c_uint64, c_void_p
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ class CudaMemoryError(CudaError):
 
 @functools.lru_cache(maxsize=None)
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 def call(name: str, *arguments: Any, library: ctypes.CDLL | None = None) -> None:

@@ -59,7 +59,8 @@ static int select_devices(int *chosen) {
         bool is_listed = lists_slices() ? !machine->devices[i].sliced : !is_slice(i);
         if (is_listed && !machine->devices[i].error) cards[card_count++] = i;
     }
-    const char *order = getenv("CUDA_DEVICE_ORDER"), *selection = getenv("CUDA_VISIBLE_DEVICES");
+    const char *order = environment_variable("CUDA_DEVICE_ORDER");
+    const char *selection = environment_variable("CUDA_VISIBLE_DEVICES");
     if (!order || strcmp(order, "PCI_BUS_ID"))
         qsort(cards, card_count, sizeof *cards, fastest_first);
     if (!selection) {

@@ -8,6 +8,7 @@
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -99,6 +100,8 @@ void *map_pages(size_t size) {
 }
 
 void unmap_pages(void *start, size_t size) { munmap(start, size); }
+
+const char *environment_variable(const char *name) { return getenv(name); }
 
 int process_id(void) { return getpid(); }
 int thread_id(void) { return gettid(); }

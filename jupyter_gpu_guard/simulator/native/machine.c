@@ -1,13 +1,11 @@
 /* What both libraries share: the machine, its clients, and the sums of their memory. */
 #include "machine.h"
 
-#include <stdlib.h>
-
 struct machine *machine;
 
 bool attach(void) {
     if (machine) return true;
-    const char *directory = getenv("GPU_GUARD_SIMULATOR");
+    const char *directory = environment_variable("GPU_GUARD_SIMULATOR");
     struct machine *mapped = directory ? map_machine(directory, sizeof *mapped) : NULL;
     if (mapped && mapped->layout_version == LAYOUT_VERSION) machine = mapped;
     return machine;

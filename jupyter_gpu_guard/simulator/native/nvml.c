@@ -1,4 +1,4 @@
-/* libnvidia-ml.so.1: the part of NVML that monitors read, with each driver release's quirks. */
+/* The part of NVML that monitors read, with each driver release's quirks. */
 #include "machine.h"
 
 #include <signal.h>

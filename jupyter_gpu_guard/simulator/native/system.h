@@ -31,6 +31,9 @@ void map_unified_memory_file(void);
 void *map_pages(size_t size);
 void unmap_pages(void *start, size_t size);
 
+/* Its value now, or NULL. */
+const char *environment_variable(const char *name);
+
 int process_id(void);
 int thread_id(void);
 bool is_in_container(void);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import threading
 from contextlib import contextmanager, nullcontext
 from typing import Iterator
@@ -12,7 +13,8 @@ from _simulated_cuda import GIB, MIB, device_count
 
 __all__ = ["device_count"]
 
-_allocator = driver.CachingAllocator(library=ctypes.CDLL("allocator.so"))
+_LIBRARY = "allocator.dll" if sys.platform == "win32" else "allocator.so"
+_allocator = driver.CachingAllocator(library=ctypes.CDLL(_LIBRARY))
 _thread = threading.local()
 _initialized = False
 stream = default_stream = nullcontext
