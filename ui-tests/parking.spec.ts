@@ -34,7 +34,7 @@ test('two notebooks share one GPU by parking, and lose nothing', async ({ lab, m
   await test.step('without room, a cell can read the tensors and a variable can be dropped', async () => {
     await a.start(1);
     await button(a.cell(1), 'Run without the GPU').click();
-    await expect(a.output(1)).toHaveText('7 cpu 1');
+    await expect(a.output(1)).toHaveText(/^7 cpu 1\s*This cell ran in a temporary copy/);
     await button(lab.row('a.ipynb'), 'Details of a.ipynb').click();
     await button(lab.row('a.ipynb'), /^Drop extra/).click();
     await button(lab.dialog, 'Drop').click();
@@ -47,7 +47,7 @@ test('two notebooks share one GPU by parking, and lose nothing', async ({ lab, m
   await expect(a.banners).toContainText('b.ipynb holds 9.3 of 11 GiB');
   await lab.expectAccessible();
   await button(a.banners, 'Park b.ipynb').click();
-  await expect(a.output(1)).toHaveText('7 cuda:0 2');
+  await expect(a.output(1)).toHaveText('7 cuda:0 1');
   await expect(a.banners).toHaveCount(0);
 
   await test.step("the driver's parking states its risk, and Resume needs room", async () => {

@@ -25,6 +25,8 @@ class Gate:
         self.closed = False
         #: By the driver, so that a CUDA call would block.
         self.bars_cuda = False
+        #: Some tensors are in host RAM, which a cell that passes must not get to see.
+        self.has_parked_tensors = False
         self.closings = 0
         #: What to tell a cell that is turned back.
         self.why_not = _ENDED

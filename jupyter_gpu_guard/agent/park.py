@@ -25,7 +25,7 @@ _SILENT_SECONDS = 5
 _LOOK_SECONDS = 0.5
 _ALONE = (
     "The cell did not run: this kernel is parked, and GPU Guard is not answering. {} Run it again "
-    "later, or start it with the line `# without GPU` to use the parked tensors on the CPU."
+    "later, or start it with the line `# without GPU` to read or save the parked tensors."
 )
 
 
@@ -93,11 +93,19 @@ class Park:
             raise
 
     def _move(self, move: Callable[[dict[int, str | None]], Result]) -> Result:
+        def on_main_thread(devices: dict[int, str | None]) -> Result:
+            try:
+                return move(devices)
+            finally:
+                self._gate.has_parked_tensors = bool(self._tensors and self._tensors.is_parked)
+
         with self._moving:
             # A GPU that hangs must do so on a thread that cells do not need.
             self._cuda.call(libcuda.synchronize)
             try:
-                return self._main.call(partial(move, self._cuda.call(libcuda.active_devices)))
+                return self._main.call(
+                    partial(on_main_thread, self._cuda.call(libcuda.active_devices))
+                )
             finally:
                 self.heard_at = time.monotonic()
 

@@ -112,7 +112,7 @@ export const waitingPlugin: JupyterFrontEndPlugin<void> = {
     commands.addCommand(CommandIDs.runParked, {
       label: trans.__('Run without the GPU'),
       caption: trans.__(
-        'Run this cell now. Its parked tensors are CPU tensors, to read or to save.'
+        'Run this cell now, to read or save parked tensors. Its changes to variables are discarded.'
       ),
       isEnabled: args => !!documents.resolve(args)?.kernel?.wait?.may_run_parked,
       execute: async args => {

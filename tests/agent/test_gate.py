@@ -96,8 +96,8 @@ def test_what_clients_send_on_their_own_neither_hangs_nor_asks_for_a_resume(clos
         content = {"type": "request", "seq": 1, "command": command}
         request = closed.send("control", "debug_request", content)
         assert closed.reply(request, "control")["success"] is succeeds
-    for data in ({"method": "update", "state": {"_view_count": 1}}, {"method": "request_state"}):
-        closed.send("shell", "comm_msg", {"comm_id": "w", "data": data})
+    closed.send("shell", "comm_open", {"comm_id": "x", "target_name": "unknown", "data": {}})
+    closed.send("shell", "comm_msg", {"comm_id": "x", "data": {}})
     assert closed.reply(client.kernel_info())["status"] == "ok"
     for op in ("inspect", "release", "park_hazards"):
         assert closed.ask(op)["reason"] == "parked"
@@ -105,14 +105,12 @@ def test_what_clients_send_on_their_own_neither_hangs_nor_asks_for_a_resume(clos
     closed.ask("open_gate")
 
     assert closed.value("ran") == "[]"
-    assert closed.value("[data['method'] for data in received]") == "['request_state', 'update']"
     events = [m["content"]["event"] for m in closed.published_so_far("gpu_guard_event")]
     assert events == ["framework_imported"]
 
 
-def test_pressing_a_widget_waits_like_a_cell(closed):
-    click = {"method": "custom", "content": {"event": "click"}}
-    closed.send("shell", "comm_msg", {"comm_id": "w", "data": click})
+def test_a_message_for_a_comm_of_the_users_waits_like_a_cell(closed):
+    closed.send("shell", "comm_msg", {"comm_id": "w", "data": {"method": "request_state"}})
     closed.wait_for("gpu_guard_event", event="gate_waiting")
     closed.ask("open_gate")
     assert closed.value("len(received)") == "1"

@@ -1,9 +1,9 @@
 """Puts every message that can run the user's code through the gate.
 
 A CUDA call in a parked kernel blocks, often with the GIL held, and even a ``__repr__`` can make
-one. While the gate is closed, what a person runs waits for a resume. What clients send on their
-own is answered without the user's objects, or kept for later. A gate that only holds a cell lets
-everything else pass.
+one. While the gate is closed, cells and widgets' messages wait for a resume. What clients send on
+their own is answered without the user's objects. A gate that only holds a cell lets everything
+else pass.
 
 The patches are in only while the gate is closed or holds, or turns are taken. Each returns the
 original's coroutine instead of awaiting it, so that no frame of ours is under a cell.
@@ -13,19 +13,17 @@ from __future__ import annotations
 
 import re
 import threading
-from collections import deque
-from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, Callable, Dict
 
 from ..gate import Gate
 from ..patches import Patches
+from .comms import GatedComms
 
 Message = Dict[str, Any]
 
 _PARKED = "The kernel is parked. Run a cell to resume it."
 _WITHOUT_GPU = re.compile(r"\s*#\s*without gpu\s*$", re.IGNORECASE | re.MULTILINE)
-_MAX_DEFERRED = 1000
 _HARMLESS_DEBUG_COMMANDS = {
     "configurationDone",
     "debugInfo",
@@ -41,7 +39,7 @@ class GatedHandlers:
     def __init__(self, kernel: Any, gate: Gate) -> None:
         self._kernel = kernel
         self._gate = gate
-        self._deferred: deque[Callable[[], None]] = deque(maxlen=_MAX_DEFERRED)
+        self._comms = GatedComms(kernel, gate)
         self._patches: Patches | None = None
         self._patching = threading.Lock()
         #: The threads whose present cell is not to run.
@@ -56,14 +54,12 @@ class GatedHandlers:
     def leave_if_open(self) -> None:
         """Deliver what was kept for later, and take the patches out when none is needed."""
         gate = self._gate
+        self._comms.deliver_kept()
         with self._patching:
             needed = gate.closed or gate.holding or gate.waiting or gate.before_cell
             if self._patches and not (needed or self._turned_back):
                 self._patches.undo()
                 self._patches = None
-        with suppress(IndexError):
-            while not gate.closed:
-                self._deferred.popleft()()
 
     def _patch(self) -> Patches:
         patches, handlers = Patches(), self._kernel.shell_handlers
@@ -82,12 +78,19 @@ class GatedHandlers:
             for kind in ("execute_request", "comm_open", "comm_msg", "comm_close"):
                 handler = self._cell if kind == "execute_request" else self._comm
                 patches.set_item(handlers, kind, partial(handler, handlers[kind]))
+            events = self._kernel.shell.events
+            patches.set_method(events, "trigger", partial(self._trigger, events.trigger))
         return patches
+
+    def _trigger(self, original: Any, *args: Any, **kw: Any) -> None:
+        """Skip hooks such as ``post_execute`` while parked, since they are the user's code too."""
+        if not (self._gate.has_parked_tensors or self._gate.bars_cuda):
+            original(*args, **kw)
 
     def _cell(self, original: Any, stream: object, identity: object, request: Message) -> Any:
         self._admitted.discard(threading.get_ident())
         if not request["content"].get("silent"):
-            cell_id = _field(request, "metadata", "cellId")
+            cell_id = (request.get("metadata") or {}).get("cellId")
             without_gpu = bool(_WITHOUT_GPU.match(str(request["content"].get("code"))))
             if self._gate.admits(is_cell=True, cell_id=cell_id, without_gpu=without_gpu):
                 self._admitted.add(threading.get_ident())
@@ -101,16 +104,28 @@ class GatedHandlers:
     def _execute(self, original: Any, *args: Any, **kw: Any) -> Any:
         waited = threading.get_ident() in self._turned_back
         if not waited and (threading.get_ident() in self._admitted or not self._gate.closed):
+            if self._gate.has_parked_tensors:
+                return self._without_gpu(original, *args, **kw)
             return original(*args, **kw)
         self._turned_back.discard(threading.get_ident())
         self.leave_if_open()
-        why_not = self._gate.why_not
-        name, text = ("KeyboardInterrupt", why_not) if waited else ("KernelParked", _PARKED)
-        error = {"ename": name, "evalue": text, "traceback": [f"{name}: {text}"]}
         if waited:
-            topic = f"kernel.{self._kernel.ident}.error".encode()
-            self._kernel.send_response(self._kernel.iopub_socket, "error", error, ident=topic)
-        return _reply(status="error", execution_count=None, **error)
+            return _reply(**self._show_error("KeyboardInterrupt", self._gate.why_not))
+        return _reply(status="error", execution_count=None, **_error("KernelParked", _PARKED))
+
+    async def _without_gpu(self, original: Any, *args: Any, **kw: Any) -> Message:
+        from .without_gpu import CellRefusedError, run_without_gpu
+
+        try:
+            return await run_without_gpu(self._kernel, original, *args, **kw)
+        except CellRefusedError as refusal:
+            return self._show_error("KernelParked", str(refusal))
+
+    def _show_error(self, name: str, text: str) -> Message:
+        """Show an error under a cell that did not run, and return its reply."""
+        topic, error = f"kernel.{self._kernel.ident}.error".encode(), _error(name, text)
+        self._kernel.send_response(self._kernel.iopub_socket, "error", error, ident=topic)
+        return {"status": "error", "execution_count": None, **error}
 
     def _complete(self, original: Any, code: str, cursor_pos: int) -> Any:
         if not self._gate.closed:
@@ -140,39 +155,15 @@ class GatedHandlers:
         return original(restart)
 
     def _comm(self, original: Any, stream: object, identity: object, message: Message) -> Any:
-        deliver = partial(original, stream, identity, message)
-        if _only_reads_widgets(message["content"]):
-            return deliver()
-        if _is_gesture(message["content"]):
-            if not self._gate.admits(is_cell=False):
-                return None
-        elif self._gate.closed:
-            self._deferred.append(deliver)
-            # The gate may have opened since it was asked.
-            self.leave_if_open()
+        if not self._comms.admits(original, stream, identity, message):
             return None
         self.leave_if_open()
-        return deliver()
+        return original(stream, identity, message)
 
 
 async def _reply(**content: object) -> Message:
     return content
 
 
-def _only_reads_widgets(content: Message) -> bool:
-    """Whether this is how a page that loads asks ipywidgets for what to draw."""
-    opens = content.get("target_name") == "jupyter.widget.control"
-    return opens or _field(content, "data", "method") in ("request_state", "request_states")
-
-
-def _is_gesture(content: Message) -> bool:
-    """Whether a person pressed or changed a widget."""
-    state = _field(content, "data", "state")
-    changed = isinstance(state, dict) and ("value" in state or "index" in state)
-    return changed or _field(content, "data", "content", "event") in ("click", "submit")
-
-
-def _field(value: object, *keys: str) -> object:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
+def _error(name: str, text: str) -> Message:
+    return {"ename": name, "evalue": text, "traceback": [f"{name}: {text}"]}

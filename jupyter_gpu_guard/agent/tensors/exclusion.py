@@ -7,7 +7,7 @@ import threading
 import time
 from contextlib import contextmanager
 from types import FrameType
-from typing import Iterator
+from typing import Callable, Iterator
 
 from ..protocol import RefusedError
 from ..threads import switch_interval, undisturbed
@@ -21,11 +21,13 @@ _USERS_CODE = {"__main__", "IPython.lib.backgroundjobs"}
 _WAITING = {"threading", "queue", "selectors", "socket", "ssl", "concurrent", "multiprocessing"}
 _QUIET_SECONDS = 0.05
 _PATIENCE_SECONDS = 3
-#: Longer than the copy of any one storage.
-_ALONE_SECONDS = 600
+_ALONE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 5.0, 256 * 2**20
+#: The rest of the time is for the switch, which follows the check.
+_SAFE_SHARE = 0.8
 #: On a crowded machine, a thread may miss its chance at the GIL during one.
 _NAPS, _NAP_SECONDS = 10, 0.002
 _COMPUTING = "One of its threads is in the middle of a computation."
+_TOO_SLOW = "Copying took longer than its threads can be kept waiting."
 
 
 def has_users_threads() -> bool:
@@ -33,18 +35,29 @@ def has_users_threads() -> bool:
 
 
 @contextmanager
-def alone() -> Iterator[None]:
-    """No other thread runs Python meanwhile, and none is left in the middle of an operator."""
-    if has_users_threads():
-        _refuse_if_one_keeps_the_gil()
-    with undisturbed(_ALONE_SECONDS):
+def alone(size: int = 0) -> Iterator[Callable[[], object]]:
+    """Keep other threads from running Python for as long as copying ``size`` bytes may take.
+
+    None is left in the middle of an operator. It yields a check, which raises if the time is up.
+    The time is short because a thread that never gives up the GIL gets as long for itself.
+    """
+    seconds = _ALONE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+    with undisturbed(seconds):
+        deadline = time.monotonic() + seconds * _SAFE_SHARE
+
+        def refuse_if_disturbed() -> None:
+            if time.monotonic() > deadline:
+                raise RefusedError("busy", _TOO_SLOW)
+
         if any(_package(frame) not in _WAITING for frame in _users_threads()):
             _wait_for_quiet()
-        yield
+        yield refuse_if_disturbed
 
 
-def _refuse_if_one_keeps_the_gil() -> None:
-    """Such a thread would be the one to run alone, and the rest of the kernel would freeze."""
+def refuse_if_a_thread_keeps_the_gil() -> None:
+    """Refuse a park beside such a thread, which would hold up the kernel at every step."""
+    if not has_users_threads():
+        return
     deadline = time.monotonic() + _PATIENCE_SECONDS
     with switch_interval(_PATIENCE_SECONDS):
         for _ in range(_NAPS):

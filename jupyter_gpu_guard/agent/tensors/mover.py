@@ -122,7 +122,8 @@ class Mover:
         with Copier(ordinals, keeps_gil=exclusive) if moves else nullcontext() as copier:
             while copier and (batch := _take_batch(moves)):
                 switches = {id(g): groups.switches(g, targets) for g, targets in batch}
-                with alone() if exclusive else nullcontext():
+                size = sum(group.bytes for group, _ in batch)
+                with alone(size) if exclusive else nullcontext(bool) as refuse_if_disturbed:
                     ready = []
                     for group, targets in batch:
                         if groups.is_as_found(group):
@@ -131,6 +132,7 @@ class Mover:
                             changed.append(group)
                     pairs = [(s, to[key]) for g, to in ready for key, s in g.storages.items()]
                     copier.copy((_span(*pair) for pair in pairs), to_host=to_host)
+                    refuse_if_disturbed()
                     if to_host:
                         for source, target in pairs:
                             self._note_home(target, source.device.index)

@@ -14,10 +14,9 @@ from ..namespace import is_frozen
 from ..patches import Patches
 from ..protocol import Content, RefusedError
 from .census import on_the_heap, refuse_if_addresses_are_kept
-from .conversions import patch_conversions
+from .exclusion import refuse_if_a_thread_keeps_the_gil
 from .mover import Mover
 from .proof import prove
-from .rebinding import Rebinder
 
 _FROZEN = "gc.freeze() hides its tensors. Run gc.unfreeze() first."
 
@@ -76,12 +75,13 @@ class TensorParking:
         self._patches, self._freed = None, Counter()
 
     def _move_out(self, devices: dict[int, str | None]) -> Counter[str]:
+        refuse_if_a_thread_keeps_the_gil()
         found, kinds = self._search()
         refuse_if_addresses_are_kept(self._torch, kinds)
         for ordinal in sorted(self._reserved(devices).keys() - self._proven):
             prove(self._pytorch, ordinal)
             self._proven.add(ordinal)
-        self._patches = patch_conversions(self._torch, self._is_parked)
+        self._patches = Patches()
         self._patches.set_class_attribute(PyTorch, "parked_from", staticmethod(self._mover.home_of))
         return self._mover.move_out(lambda: found)
 
@@ -101,9 +101,3 @@ class TensorParking:
     def _reserved(self, devices: dict[int, str | None]) -> dict[int, int]:
         pools = self._pytorch.pools(list(devices))
         return {pool.ordinal: pool.reserved_bytes for pool in pools if pool.reserved_bytes}
-
-    def _is_parked(self, value: Any) -> bool:
-        with self._mover.unobserved(), suppress(RuntimeError):  # Not all have a storage.
-            part = Rebinder(self._torch).dense_parts(value)[-1]
-            return self._mover.home_of(self._torch.Tensor.untyped_storage(part)) is not None
-        return False

@@ -13,12 +13,31 @@ from jupyter_gpu_guard.units import GIB
 
 HELPERS = Path(__file__).with_name("in_kernel.py").read_text()
 _CHOSEN = not SIMULATED or "GPU_GUARD_FRAMEWORKS_PYTHON" in os.environ
+_PAST_THE_GATE = """
+def run_inside(stream, identity, request):
+    import traceback, IPython
+    shell, error = IPython.get_ipython(), None
+    try:
+        exec(request["content"]["code"], shell.user_ns)
+    except BaseException:
+        error = traceback.format_exc()
+    shell.kernel.session.send(stream, "ran_inside", {"error": error}, request, identity)
+get_ipython().kernel.shell_handlers["run_inside"] = run_inside"""
 
 
 class TorchKernel(Kernel):
+    def install(self):
+        self.run(_PAST_THE_GATE)
+        return super().install()
+
+    def run_inside(self, code):
+        """Run code in the kernel itself also while it is parked, which no cell can do."""
+        error = self.reply(self.send("shell", "run_inside", {"code": code}))["error"]
+        assert not error, error
+
     def get(self, expression):
         """Also while it is parked."""
-        self.run(f"# without GPU\nopen('value', 'w').write(repr({expression}));")
+        self.run_inside(f"open('value', 'w').write(repr({expression}))")
         return ast.literal_eval((self.directory / "value").read_text())
 
     def try_park(self):

@@ -1,6 +1,7 @@
 """A park and a resume beside the user's own threads."""
 
 import pytest
+from support.waiting import eventually
 
 COUNTS_IN_PYTHON = """
 import threading
@@ -36,7 +37,7 @@ writer = threading.Thread(target=write); writer.start()""")
             if moved == 3:
                 break
     finally:
-        kernel.run("# without GPU\nstop.set(); writer.join()")
+        kernel.run_inside("stop.set(); writer.join()")
     assert moved == 3
     assert kernel.get("log.cpu()[: 101 * count + 1 : 101].tolist() == list(range(count + 1))")
 
@@ -67,13 +68,25 @@ def test_beside_a_thread_that_keeps_the_gil_a_park_is_refused_and_cells_run(kern
     assert kernel.get("places([weight])") == ["cuda:0"]
 
 
-def test_a_thread_that_keeps_the_gil_can_be_stopped_while_parked_and_then_all_is_back(kernel):
+def test_a_thread_that_begins_to_keep_the_gil_while_parked_only_delays_the_resume(kernel):
     kernel.run(COUNTS_IN_PYTHON + STARTS["thread"])
     before = kernel.get("facts([weight])")
     assert kernel.park() == {}
-    kernel.run("# without GPU\ngo.set()")
-    reply = kernel.ask("resume_tensors")
-    kernel.run("# without GPU\nstop.set(); counter.join()")
-    assert reply["message"] == COMPUTING
-    kernel.resume()
+    kernel.run_inside("""
+from unittest import mock
+mock.patch("_gpu_guard_agent.tensors.exclusion._ALONE_SECONDS", 0.5).start(); go.set()""")
+    try:
+        eventually(lambda: kernel.ask("open_gate")["status"] == "ok")
+    finally:
+        kernel.run_inside("stop.set(); counter.join(); mock.patch.stopall()")
     assert kernel.get("(facts([weight]), places([weight]))") == (before, ["cuda:0"])
+
+
+def test_a_copy_that_outlasts_the_threads_wait_moves_nothing(kernel):
+    kernel.run(f"""{COUNTS_IN_PYTHON}{STARTS["thread"]}
+from unittest import mock
+mock.patch("_gpu_guard_agent.tensors.exclusion._SAFE_SHARE", 0).start()""")
+    reply = kernel.try_park()
+    kernel.run_inside("stop.set(); go.set(); counter.join(); mock.patch.stopall()")
+    assert "longer than its threads can be kept waiting" in reply["message"]
+    assert kernel.get("places([weight])") == ["cuda:0"]

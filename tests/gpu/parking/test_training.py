@@ -58,7 +58,7 @@ def test_training_that_is_parked_at_every_step_gives_the_same_losses(server):
         outcome = park(server, "train.ipynb")
         assert outcome["message"].endswith("The CUDA context stays.")
         assert outcome["freed_bytes"] is None or outcome["freed_bytes"] >= reserved - 8 * MIB
-        assert notebook.run("# without GPU\nreserved()").result == "0"
+        assert notebook.run("# without GPU\nplaces([*everything(), loss])").result == "['cpu']"
         assert notebook.value("facts(everything())") == before
         losses.append(notebook.value("finish(loss)"))
 

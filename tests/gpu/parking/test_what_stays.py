@@ -69,7 +69,7 @@ def test_the_whole_park_is_refused_for_as_long_as_the_reason_lasts(kernel, reaso
         assert kernel.ask("status")["tensors_refusal"] == refusal["message"]
         assert kernel.get("weight.data_ptr() == address")
     finally:
-        kernel.run(f"# without GPU\n{undo}")
+        kernel.run_inside(f"{undo}")
     assert kernel.park() == {}
 
 
@@ -124,9 +124,9 @@ def test_a_fault_at_any_step_of_a_resume_leaves_all_whole_for_another_try(kernel
     before, homes = kernel.get("facts(tensors)"), kernel.get("places(tensors)")
     for fault in faults(*EITHER_WAY, ("mover.Mover._forget", 2)):
         kernel.park()
-        kernel.run(f"# without GPU\nbreak_at({fault})")
+        kernel.run_inside(f"break_at({fault})")
         reply = kernel.ask("open_gate")
-        kernel.run("# without GPU\nmock.patch.stopall()")
+        kernel.run_inside("mock.patch.stopall()")
         assert (reply["status"], kernel.ask("gate")["closed"]) == ("error", True), fault
         assert kernel.get("facts(tensors)") == before, fault
         kernel.resume()
@@ -140,7 +140,7 @@ never = property(lambda _: set(), lambda *_: None)
 mock.patch.object(agents("parking").TensorParking, "_proven", never, create=True).start()""")
     before = kernel.get("facts(tensors)")
     refusal = kernel.try_park()
-    kernel.run("# without GPU\nmock.patch.stopall()")
+    kernel.run_inside("mock.patch.stopall()")
     assert "A test tensor did not survive" in refusal["message"]
     assert kernel.get("facts(tensors)") == before
 

@@ -36,6 +36,11 @@ __all__ = [
 
 no_grad = enable_grad = inference_mode = nullcontext
 optim = SimpleNamespace(Optimizer=nn.Module)
+utils = SimpleNamespace(_python_dispatch=SimpleNamespace(TorchDispatchMode=nullcontext))
+
+
+def set_num_threads(count: int) -> None:
+    """It computes on no thread."""
 
 
 def frombuffer(buffer: Any, dtype: dtype) -> Tensor:
