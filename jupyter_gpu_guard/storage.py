@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import json
 import socket
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from jupyter_core.paths import jupyter_data_dir, jupyter_runtime_dir, secure_write
 
@@ -18,6 +20,9 @@ from .codec import to_json
 from .model import RefusedError
 
 VERSION = 1
+
+_Result = TypeVar("_Result")
+_BUSY_FILE_SECONDS = 1.0
 
 
 def data_directory() -> Path:
@@ -35,7 +40,7 @@ def runtime_directory() -> Path:
 def load(path: Path) -> dict[str, Any]:
     """The file's content, which is empty if there is no file."""
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(_when_not_busy(path.read_bytes))
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, RecursionError) as error:
@@ -55,9 +60,19 @@ def save(path: Path, content: dict[str, Any]) -> None:
     try:
         with secure_write(str(draft)) as file:
             file.write(to_json({**content, "version": VERSION}, indent=1))
-        draft.replace(path)
+        _when_not_busy(lambda: draft.replace(path))
     except OSError as error:
         raise RefusedError("storage", f"Cannot write {path}: {error}.") from None
+
+
+def _when_not_busy(operation: Callable[[], _Result]) -> _Result:
+    """Retry on Windows, where a file cannot be replaced and read at the same time."""
+    deadline = time.monotonic() + _BUSY_FILE_SECONDS
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            return operation()
+        time.sleep(0.01)
+    return operation()
 
 
 @contextmanager

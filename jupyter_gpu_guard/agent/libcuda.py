@@ -21,8 +21,9 @@ def _library() -> ctypes.CDLL | None:
 
 def _find_library() -> ctypes.CDLL | None:
     if sys.platform == "win32":
-        loaded = ctypes.WinDLL("kernel32").GetModuleHandleW(NAME)
-        return ctypes.WinDLL(NAME) if loaded else None
+        find_loaded = ctypes.WinDLL("kernel32").GetModuleHandleW
+        find_loaded.restype = ctypes.c_void_p
+        return ctypes.WinDLL(NAME) if find_loaded(NAME) else None
     with suppress(OSError):
         return ctypes.CDLL(NAME, mode=os.RTLD_NOLOAD)
     return None

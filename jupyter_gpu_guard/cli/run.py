@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import shutil
 import signal
@@ -75,7 +76,8 @@ def _become(program: str, command: Sequence[str], environment: dict[str, str]) -
     if sys.platform == "win32":
         # There is no exec. The console sends Ctrl+C to the command too.
         signal.signal(signal.SIGINT, lambda *_: None)
-        sys.exit(subprocess.call([program, *command[1:]], env=environment))
+        status = subprocess.call([program, *command[1:]], env=environment)
+        sys.exit(ctypes.c_int32(status).value)  # A crash's status is too large for sys.exit.
     else:
         # Python ignores these, and a command would inherit that.
         for number in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -49,6 +50,8 @@ class HostMemory:
 
 def host_memory(root: Path = CGROUP_ROOT, membership: Path = OWN_CGROUPS) -> HostMemory:
     ram = psutil.virtual_memory()
+    if sys.platform == "win32":
+        return HostMemory(ram.total, ram.available)
     total, available, kills = ram.total, ram.available, None
     for group, (limit_file, usage_file, reclaimable, events_file) in _cgroups(root, membership):
         with suppress(OSError, KeyError):
@@ -87,6 +90,9 @@ def compute_cache(environment: Mapping[str, str]) -> Path | None:
         return None
     if chosen := environment.get("CUDA_CACHE_PATH"):
         return Path(chosen)
+    if sys.platform == "win32":
+        roaming = environment.get("APPDATA")
+        return Path(roaming, "NVIDIA", "ComputeCache") if roaming else None
     home = environment.get("HOME")
     return Path(home, ".nv", "ComputeCache") if home else None
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ..model import Finding, Remedy
 from ..units import GIB
 from ..visible_devices import VISIBLE, visible_gpus
-from . import own_usage, shortage
+from . import own_usage, shell, shortage
 from .cell_code import reloaded_variable
 from .facts import Facts
 from .figures import Figures
@@ -231,7 +231,7 @@ def hidden_gpus(facts: Facts) -> Finding | None:
     if not gpus or visible_gpus(gpus, environment) != () or (facts.holder and facts.holder.usage):
         return None
     summary = f"{VISIBLE}={shlex.quote(environment[VISIBLE])} hides every GPU from this process."
-    show = Remedy("command", "Show every GPU", command=f"unset {VISIBLE}")
+    show = Remedy("command", "Show every GPU", command=shell.unset_variable(VISIBLE))
     moves = [
         Remedy("use_gpu", f"Use GPU {gpu.index}", facts.holder_id, gpu.uuid)
         for gpu in sorted(facts.allowed_gpus, key=lambda gpu: -(gpu.free_bytes or 0))[:1]
@@ -242,9 +242,10 @@ def hidden_gpus(facts: Facts) -> Finding | None:
 
 def blocked_cache(path: str) -> Finding:
     summary = f"The driver cannot save compiled GPU code, because {path} is not writable."
-    fix = Remedy(
-        "command", "Use another directory", command='export CUDA_CACHE_PATH="$(mktemp -d)"'
-    )
+    command = 'export CUDA_CACHE_PATH="$(mktemp -d)"'
+    if shell.ON_WINDOWS:
+        command = '$env:CUDA_CACHE_PATH = "$env:TEMP\\ComputeCache"'
+    fix = Remedy("command", "Use another directory", command=command)
     return Finding("cache_permissions", summary, remedies=(fix,))
 
 

@@ -7,8 +7,14 @@ from importlib.resources import files
 import tomli
 
 from ..model import Candidate, Finding, Remedy
+from . import shell
 
-_WORDING = tomli.loads((files(__package__) / "wording.toml").read_text("utf-8"))
+_WORDING = {
+    topic: entry | (entry.get("on_windows", {}) if shell.ON_WINDOWS else {})
+    for topic, entry in tomli.loads(
+        (files(__package__) / "wording.toml").read_text("utf-8")
+    ).items()
+}
 _DOCTOR = Remedy("command", "Check the installation", command="jupyter gpu-guard doctor")
 
 

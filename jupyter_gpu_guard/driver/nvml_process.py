@@ -1,6 +1,7 @@
 """The process that holds NVML open. Each byte on its input asks for a reading.
 
-While a reading drags on it sends ``None``, which tells a slow driver from a hung one.
+It sends ``None`` once it has started, and while a reading drags on. That tells a slow start from
+a slow driver, and that from a hung one.
 """
 
 from __future__ import annotations
@@ -39,6 +40,7 @@ def _serve(conversation: _Conversation) -> None:
 
     from .nvml import Nvml
 
+    conversation.send(None)
     try:
         nvml = Nvml(conversation.report_progress)
         while conversation.wait_for_request():

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import sys
+
 from ..model import Finding, Remedy
 
 _CHECK = Remedy("command", "See what the driver itself says", command="nvidia-smi")
-_KERNEL_LOG = Remedy("command", "Look for driver errors", command="sudo dmesg | grep -i NVRM")
+_ON_WINDOWS = sys.platform == "win32"
+_KERNEL_LOG = Remedy(
+    "command",
+    "Look for driver errors",
+    command="Get-WinEvent -ProviderName nvlddmkm -MaxEvents 20"
+    if _ON_WINDOWS
+    else "sudo dmesg | grep -i NVRM",
+)
 
 
 def _finding(cause: str, summary: str, advice: str, *commands: Remedy) -> Finding:
@@ -21,8 +30,13 @@ NO_GPU = _finding(
 NOT_ANSWERING = _finding(
     "driver_hung",
     "The NVIDIA driver is not answering in time.",
-    "Wait a moment. If it lasts, turn on persistence mode or reboot the machine.",
+    "Wait a moment. If it lasts, reboot the machine."
+    if _ON_WINDOWS
+    else "Wait a moment. If it lasts, turn on persistence mode or reboot the machine.",
     _KERNEL_LOG,
+)
+STARTING = _finding(
+    "driver_hung", "The process that reads the GPU is still starting.", "Wait a moment."
 )
 CRASHED = _finding(
     "driver_broken",
@@ -72,6 +86,16 @@ _BY_CODE = {
         _CHECK,
     ),
 }
+if _ON_WINDOWS:
+    _REINSTALL = "Restart Windows. If that does not help, install the NVIDIA driver again."
+    _BY_CODE |= {
+        4: _finding("driver_broken", _BY_CODE[4].summary, "Ask an administrator.", _CHECK),
+        9: _finding("no_driver", _BY_CODE[9].summary, _REINSTALL, _KERNEL_LOG),
+        12: _finding(
+            "no_driver", _BY_CODE[12].summary, "If there is an NVIDIA GPU, install its driver."
+        ),
+        999: _finding("driver_broken", _BY_CODE[999].summary, _REINSTALL, _CHECK),
+    }
 
 
 def for_code(code: int) -> Finding:

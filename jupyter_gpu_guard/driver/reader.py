@@ -31,6 +31,7 @@ class Reader:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._current: subprocess.Popen[bytes] | None = None
+        self._is_starting = False
         self._process_count = 0
         self._asked_at: float | None = None
         self._heard_at = 0.0
@@ -70,7 +71,10 @@ class Reader:
         while self._latest_at < started:
             time_left = started + DEADLINE_SECONDS - time.monotonic()
             if time_left <= 0 or self._closed:
-                return replace(self._latest, problem=problems.NOT_ANSWERING)
+                # Python alone can take seconds to start, which says nothing about the driver.
+                is_starting = self._current is not None and self._is_starting
+                problem = problems.STARTING if is_starting else problems.NOT_ANSWERING
+                return replace(self._latest, problem=problem)
             if self._asked_at is None and not self._ask():
                 break
             self._changed.wait(time_left)
@@ -85,6 +89,7 @@ class Reader:
                 self._fail(problems.cannot_read(error))
                 return False
             self._process_count += 1
+            self._is_starting = True
             threading.Thread(target=self._listen, args=[self._current], daemon=True).start()
         if self._current is not None:
             assert self._current.stdin is not None
@@ -108,7 +113,7 @@ class Reader:
             self._changed.notify_all()
 
     def _receive(self, reading: Reading | None) -> None:
-        self._heard_at = time.monotonic()
+        self._heard_at, self._is_starting = time.monotonic(), False
         if reading is None:
             return
         if reading.problem:

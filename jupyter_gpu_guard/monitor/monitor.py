@@ -29,6 +29,8 @@ View = Callable[[Snapshot], State]
 
 MAX_AGE_SECONDS = 1.0
 _DEADLINE_SECONDS = 2.7
+#: The process that reads the driver may take this many of the reader's deadlines to start.
+_READINGS_WHILE_STARTING = 5
 _FAILED = Finding("unknown", "GPU Guard could not read this machine. The server's log says why.")
 
 
@@ -84,6 +86,13 @@ class Monitor:
 
     async def fresh(self, *, scrutinize: str | None = None, background: bool = False) -> Snapshot:
         """A reading that begins after this call, with the very latest on one holder's work."""
+        for _ in range(_READINGS_WHILE_STARTING):
+            snapshot = await self._next_reading(scrutinize, background)
+            if snapshot.state.problem != problems.STARTING:
+                break
+        return snapshot
+
+    async def _next_reading(self, scrutinize: str | None, background: bool) -> Snapshot:
         if scrutinize:
             self._scrutinized.add(scrutinize)
         if under_way := self._reading:
@@ -165,6 +174,8 @@ class Monitor:
     def _log_problems(self, state: State) -> None:
         """One entry for each fault, however its symptoms change while it lasts."""
         faults = {gpu.uuid: gpu.problem for gpu in state.gpus} | {"driver": state.problem}
+        if state.problem == problems.STARTING:
+            return
         for key, problem in faults.items():
             if problem and problem.cause != "gpu_asleep" and key not in self._logged:
                 level = logging.INFO if problem.cause == "no_driver" else logging.WARNING

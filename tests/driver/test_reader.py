@@ -214,3 +214,20 @@ def test_background_reading_follows_a_laptop_gpu_in_use(machine, reader, power_s
     for pid in (11, 12):
         simulator.occupy(GIB, pid=pid)
         assert pid in reader.read(background=True).devices[0].processes
+
+
+def test_a_slow_start_is_not_blamed_on_the_driver(
+    machine, reader, impatient, tmp_path, monkeypatch
+):
+    machine()
+    impatient()
+    may_start = tmp_path / "may start"
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import os, time\nwhile not os.path.exists({str(may_start)!r}): time.sleep(0.01)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    assert "still starting" in reader.read().problem.summary
+
+    may_start.touch()
+    assert healthy(reader).devices

@@ -17,6 +17,8 @@ from pathlib import Path
 import psutil
 from packaging.utils import canonicalize_name
 
+from .. import shell
+
 # Python's first entry is the working directory, whose json.py must not be imported.
 _PRINT_SYS_PATH = "import sys; del sys.path[0]; import json; print(json.dumps(sys.path))"
 _START_SECONDS = 20
@@ -76,8 +78,8 @@ class Environment:
 
     def show(self, path: str | Path) -> str:
         """A path that can be pasted into a shell, and that does not give away the home's name."""
-        if sys.platform == "win32":
-            return subprocess.list2cmdline([path])
+        if shell.ON_WINDOWS:
+            return shell.quote(str(path))
         for home in (self.variables.get("HOME"), Path("~").expanduser()):
             if home and Path(home).name and Path(path).is_relative_to(home):
                 return f"~/{shlex.quote(Path(path).relative_to(home).as_posix())}"
@@ -99,16 +101,19 @@ class Environment:
             )
         else:
             adding, removing = (
-                f"{self.python} -m pip {verb}" for verb in ("install", "uninstall -y")
+                f"{shell.program(self.python)} -m pip {verb}"
+                for verb in ("install", "uninstall -y")
             )
-        first = f"{removing} {' '.join(uninstall)} && " if uninstall else ""
-        return f"{first}{adding} {install}"
+        command = f"{adding} {install}"
+        return (
+            shell.in_order(f"{removing} {' '.join(uninstall)}", command) if uninstall else command
+        )
 
 
 def _interpreter_of(process: psutil.Process, search_path: str | None) -> str | None:
     """``None`` for another kind of program, which must not be started to be asked."""
     executable = process.exe()
-    if not Path(executable).name.startswith("python"):
+    if not Path(executable).name.lower().startswith("python"):
         return None
     # The executable has its links resolved, which leads out of a virtual environment.
     typed = process.cmdline()[0]

@@ -13,6 +13,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from ...model import Finding, Remedy
+from .. import shell
 from .check import Check, fixed_by
 from .environment import Environment
 
@@ -34,9 +35,9 @@ class _Copy:
 
 
 def check_libraries(environment: Environment) -> Iterator[Check]:
-    mapped = _mapped_files(environment.pid)
-    for name in _LIBRARIES:
-        yield _check(name, environment, mapped)
+    if not shell.ON_WINDOWS:  # The search for copies knows only Linux's file names and paths.
+        mapped = _mapped_files(environment.pid)
+        yield from (_check(name, environment, mapped) for name in _LIBRARIES)
     yield from _check_requirements(environment)
 
 

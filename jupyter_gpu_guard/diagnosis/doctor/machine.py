@@ -14,6 +14,7 @@ from ...agent import NATIVE_PART
 from ...model import Finding, Remedy, State
 from ...units import GIB, format_bytes
 from ...visible_devices import VISIBLE, visible_gpus
+from .. import shell
 from ..facts import Facts
 from ..host import HostMemory, compute_cache
 from ..judges import blocked_cache, hidden_gpus
@@ -61,7 +62,7 @@ def check_visibility(facts: Facts, environment: Environment) -> Check:
     entries = value.strip(", ").split(",")
     if 0 < len(visible) < len(entries):
         summary = f"CUDA ignores {VISIBLE} from {entries[len(visible)]!r} on: it names no GPU."
-        command = f"export {VISIBLE}={','.join(map(str.strip, entries[: len(visible)]))}"
+        command = shell.set_variables({VISIBLE: ",".join(map(str.strip, entries[: len(visible)]))})
         finding = fixed_by("hidden_gpu", summary, "List only GPUs that exist", command)
         return Check(VISIBLE, "warning", detail, finding)
     return Check(VISIBLE, "ok", detail)
@@ -77,7 +78,8 @@ def check_compute_cache(facts: Facts, environment: Environment) -> Check:
     shown = environment.show(blocked)
     finding = blocked_cache(shown)
     # Never suggest taking over a directory that is more than the cache, such as / or a home.
-    if blocked.is_relative_to(cache) or blocked.name == ".nv":
+    is_only_the_cache = blocked.is_relative_to(cache) or blocked.name == ".nv"
+    if is_only_the_cache and not shell.ON_WINDOWS:
         command = f'sudo chown -R "$USER" {shown} && chmod -R u+rwX {shown}'
         finding = fixed_by(finding.cause, finding.summary, "Make it yours", command)
     return Check(name, "fault", environment.show(cache), finding)
@@ -131,6 +133,9 @@ def check_host_memory(host: HostMemory) -> Iterator[Check]:
     if host.available_bytes < host.total_bytes * _LITTLE_RAM_SHARE:
         summary = "RAM is nearly used up, and the system will kill a process when it is."
         command = "ps -eo rss,pid,comm --sort=-rss | head"
+        if shell.ON_WINDOWS:
+            summary = "RAM is nearly used up, and programs will slow down or fail when it is."
+            command = "Get-Process | Sort-Object WorkingSet -Descending | Select-Object -First 10"
         yield Check(
             "RAM", "warning", ram, fixed_by("host_memory", summary, "See who has it", command)
         )

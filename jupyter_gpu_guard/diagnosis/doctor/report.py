@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ..._version import __version__
 from ...model import State
+from .. import shell
 from ..facts import gather_facts
 from ..host import host_memory
 from . import machine
@@ -33,7 +34,7 @@ def run_doctor(state: State, environment: Environment) -> Report:
     facts = gather_facts(state, environment.pid, environment.variables)
     checks = (
         *machine.check_driver(state),
-        machine.check_device_files(),
+        *([] if shell.ON_WINDOWS else [machine.check_device_files()]),
         machine.check_visibility(facts, environment),
         *check_frameworks(state, environment),
         *check_libraries(environment),
