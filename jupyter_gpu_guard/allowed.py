@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 
 from .model import Action, Holder, KernelTraits, ParkMethodName
+from .units import NOTICEABLE_BYTES
 
 #: A reason for scripts, and a sentence for people.
 Refusal = tuple[str, str]
@@ -15,6 +16,7 @@ CAN_BE_CUT_OFF = ("release", "drop")
 CUT_IN = ("restart", "shutdown")
 IN_PROGRESS: Refusal = ("in_progress", "Another action on this holder is under way.")
 FORBIDDEN = "Parking is turned off."
+NEEDS_CONSENT = "The driver could park it, but that is experimental and needs your consent."
 
 _ORDER: tuple[Action, ...]
 _ORDER = ("resume", "release", "drop", "restart", "shutdown", "end", "park", "ask")
@@ -31,7 +33,7 @@ def refusal(
     holder: Holder, action: Action, *, current: bool = True, method: ParkMethodName | None = None
 ) -> Refusal | None:
     kernel = holder.kernel
-    if not current and not (kernel and kernel.remote):
+    if not current and not _needs_no_reading(holder, action):
         return "stale", "The driver is not answering, so nothing can be verified."
     if holder.under_way and not (action in CUT_IN and holder.under_way in CAN_BE_CUT_OFF):
         return IN_PROGRESS
@@ -58,6 +60,35 @@ def as_if_not_held(holder: Holder) -> Holder:
     return replace(holder, kernel=holder.kernel and replace(holder.kernel, cell_waits=False))
 
 
+def as_unasked(holder: Holder) -> Holder:
+    """Return the holder as the idle policy, a Hub's admin or a turn may park it.
+
+    Those may always move tensors, and may use the driver only with the owner's consent.
+    """
+    kernel = holder.kernel
+    if kernel is None or kernel.park_consent or "driver" not in kernel.park_methods:
+        return holder
+    return without_driver(replace(holder, kernel=replace(kernel, needs_park_consent=True)))
+
+
+def without_driver(holder: Holder) -> Holder:
+    """Return the holder as if it could be parked only by moving its tensors."""
+    kernel = holder.kernel
+    if kernel and "tensors" in kernel.park_methods:
+        return replace(holder, kernel=replace(kernel, park_methods=("tensors",)))
+    actions = tuple(action for action in holder.actions if action != "park")
+    return replace(holder, actions=actions, kernel=kernel and replace(kernel, park_methods=()))
+
+
+def as_if_consented(holder: Holder) -> Holder:
+    """Return the holder as it would be once the user has agreed to the driver's parking."""
+    kernel = holder.kernel
+    if kernel is None or not kernel.needs_park_consent:
+        return holder
+    kernel = replace(kernel, park_methods=(*kernel.park_methods, "driver"))
+    return with_actions(replace(holder, kernel=replace(kernel, needs_park_consent=False)))
+
+
 def minding_pin(holder: Holder, timeout: float | None) -> Holder:
     """A Hub's admin can limit how long a pin keeps an idle kernel's memory from other users."""
     if timeout is None or not (holder.kernel and holder.idle_since):
@@ -66,9 +97,27 @@ def minding_pin(holder: Holder, timeout: float | None) -> Holder:
     return replace(holder, kernel=replace(holder.kernel, pinned=False)) if has_lapsed else holder
 
 
+def why_tensors_stay(holder: Holder) -> str | None:
+    """Return why an idle PyTorch kernel cannot be parked by tensors, where that would matter."""
+    kernel, memory = holder.kernel, holder.memory
+    if not (kernel and memory and holder.state == "idle" and "pytorch" in memory.frameworks):
+        return None
+    matters = (memory.live_bytes or 0) >= NOTICEABLE_BYTES and kernel.tensors_refusal != FORBIDDEN
+    return kernel.tensors_refusal if matters else None
+
+
 def is_working(holder: Holder) -> bool:
     """Whether ending it has to be forced."""
     return holder.state != "idle" or (holder.kernel is not None and holder.kernel.cell_waits)
+
+
+def _needs_no_reading(holder: Holder, action: Action) -> bool:
+    """Return whether the action is safe while the driver does not say what is on the GPU."""
+    if holder.kernel is None:
+        return False
+    # Tensors that find no room stay parked and whole, unlike in a restore by the driver.
+    is_on_tensors = holder.kernel.parked_by == "tensors" and action in ("resume", "drop")
+    return holder.kernel.remote or is_on_tensors
 
 
 def _of_kernel(
@@ -89,7 +138,7 @@ def _of_kernel(
         is_possible = action == "resume" or (action == "drop" and kernel.parked_by == "tensors")
         if not is_possible:
             return "parked", f"{holder.label} is parked."
-    unavailable = _why_not_by(kernel, method) if action == "park" else None
+    unavailable = why_not_parked(kernel, method) if action == "park" else None
     if unavailable and unavailable[0] == "unsafe":
         return unavailable
     if kernel.running_cell and kernel.parked_by != "driver":
@@ -103,15 +152,17 @@ def _of_kernel(
     return unavailable
 
 
-def _why_not_by(kernel: KernelTraits, method: ParkMethodName | None) -> Refusal | None:
+def why_not_parked(kernel: KernelTraits, method: ParkMethodName | None) -> Refusal | None:
+    """Return why that method cannot park an idle kernel, or with no method, why neither can."""
     if method in kernel.park_methods if method else kernel.park_methods:
         return None
-    of_tensors = None if kernel.tensors_refusal == FORBIDDEN else kernel.tensors_refusal
-    if method == "tensors":
-        return ("unsafe", of_tensors) if of_tensors else ("not_allowed", FORBIDDEN)
-    reasons = [kernel.park_refusal or FORBIDDEN, None if method else of_tensors]
-    message = " ".join(dict.fromkeys(filter(None, reasons)))
-    return "unsafe" if kernel.park_refusal else "not_allowed", message
+    if kernel.tensors_refusal == FORBIDDEN:
+        return "not_allowed", FORBIDDEN
+    of_driver = NEEDS_CONSENT if kernel.needs_park_consent else kernel.park_refusal
+    reasons = {"tensors": kernel.tensors_refusal, "driver": of_driver}
+    said = [reasons[method]] if method else reasons.values()
+    lacks_consent = kernel.needs_park_consent and method != "tensors"
+    return "not_allowed" if lacks_consent else "unsafe", " ".join(dict.fromkeys(filter(None, said)))
 
 
 def _of_process(holder: Holder, action: Action) -> Refusal | None:

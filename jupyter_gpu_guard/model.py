@@ -213,9 +213,13 @@ class KernelTraits:
     pinned: bool = False
     remote: bool = False
     resume_needs: tuple[Usage, ...] = ()
-    #: These two are about the driver's parking.
+    #: These four are about the driver's parking.
     park_refusal: str | None = None
     may_park: bool = False
+    #: The driver could park it, and only the user's consent is missing.
+    needs_park_consent: bool = False
+    #: Its owner lets the driver park it without being asked each time.
+    park_consent: bool = False
     tensors_refusal: str | None = None
     #: Those that would work, gentlest first.
     park_methods: tuple[ParkMethodName, ...] = ()

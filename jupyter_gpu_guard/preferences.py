@@ -13,7 +13,7 @@ from typing import Any, Literal
 from . import storage
 from .attribution.processes import HUB_USER_VARIABLE
 from .concurrency import in_thread
-from .model import ParkMethodName, RefusedError
+from .model import RefusedError
 from .settings import GpuGuardSettings
 
 GpuChoice = list[str] | Literal["freest", "default"]
@@ -49,10 +49,12 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
 
 
 class Preferences:
-    """Reads fall back on the defaults when the file is broken. Writes are then refused."""
+    """The stored choices. A file that cannot be read gives the defaults, and is never written."""
 
     def __init__(self, settings: GpuGuardSettings) -> None:
         self.hub_takes_turns = False
+        #: Why the file cannot be read, if it cannot.
+        self.problem: str | None = None
         self._settings = settings
         self._path = storage.data_directory() / "preferences.json"
         self._content: dict[str, Any] = {}
@@ -89,10 +91,6 @@ class Preferences:
         """On one's own machine the settings are the owner's word. On a Hub they are the admin's."""
         is_own_word = HUB_USER_VARIABLE not in os.environ or self.chosen("allow_park")
         return is_own_word and self.in_force("allow_park")
-
-    def imposed_park_method(self) -> ParkMethodName | None:
-        """Taking turns is consent to moving tensors. ``None`` leaves the usual choice."""
-        return "tensors" if self.in_force("take_turns") and not self.consents_to_parking() else None
 
     def check_unlocked(self, changes: Mapping[str, object]) -> None:
         for name in self.locked():
@@ -151,16 +149,29 @@ class Preferences:
             try:
                 status = self._path.stat()
                 if (stamp := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._stamp:
-                    self._content, self._stamp = storage.load(self._path), stamp
-            except (OSError, RefusedError):
-                self._content, self._stamp = {}, None
+                    content = storage.load(self._path)
+                    self._check_section(content, "notebooks")
+                    self._content, self._stamp, self.problem = content, stamp, None
+            except FileNotFoundError:
+                self._content, self._stamp, self.problem = {}, None, None
+            except OSError as error:
+                self._note_problem(storage.unreadable(self._path, str(error)))
+            except RefusedError as refusal:
+                self._note_problem(refusal)
+
+    def _note_problem(self, refusal: RefusedError) -> None:
+        self.problem = refusal.message  # First, so that no reader finds neither it nor the pins.
+        self._content, self._stamp = {}, None
+
+    def _check_section(self, content: dict[str, Any], section: str) -> None:
+        if not isinstance(content.setdefault(section, {}), dict):
+            raise storage.unreadable(self._path, f"{section!r} is not an object")
 
     async def _edit(self, section: str, change: Callable[[dict[str, Any]], None]) -> None:
         def edit() -> None:
             with self._in_turn:
                 with storage.editing(self._path) as content:
-                    if not isinstance(content.setdefault(section, {}), dict):
-                        raise storage.unreadable(self._path, f"{section!r} is not an object")
+                    self._check_section(content, section)
                     change(content[section])
                 self._content, self._stamp = content, None
 

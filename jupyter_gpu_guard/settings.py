@@ -72,9 +72,8 @@ class GpuGuardSettings(Configurable):
     allow_park = Bool(
         None,
         allow_none=True,
-        help="""Allow the driver's parking, which is experimental, and any parking by the idle
-        policy or an admin while no turns are taken. `None` leaves those off until the user turns
-        them on. `False` forbids all parking, also by moving tensors.""",
+        help="""Allow the driver's parking, which is experimental, where tensors cannot move. `None`
+        leaves it off until the user consents. `False` forbids all parking, also by tensors.""",
     ).tag(config=True)
 
     action_timeout = Float(
@@ -92,7 +91,7 @@ class GpuGuardSettings(Configurable):
         ["notify", "release", "park", "shutdown"],
         "notify",
         help="""What happens then: `notify`, `release` (caches only), `park` or `shutdown`.
-        Without the owner's consent to parking, `park` only notifies.""",
+        `park` moves tensors, and uses the driver only with the owner's consent.""",
     ).tag(config=True)
 
     idle_grace = Float(

@@ -30,27 +30,40 @@ def confirmation_of(*facts: object) -> str:
 
 
 def of_end(
-    snapshot: Snapshot, holder: Holder, chosen: Collection[Process], *, working: bool | None
+    snapshot: Snapshot, holder: Holder, targets: Collection[Process], *, working: bool | None
 ) -> Cost:
-    """``working`` is ``None`` where that cannot be told."""
-    jobs = snapshot.jobs(holder.id, chosen)
-    within = holder.kind in ("kernel", "terminal")
-    subject = jobs[0].name if len(jobs) == 1 else f"{len(jobs)} jobs"
-    stays = {"kernel": "The kernel and its variables stay.", "terminal": "The terminal stays."}
+    """Return the cost of stopping these processes. ``working`` is ``None`` if that is unknown."""
+    on_gpu, eldest = snapshot.sizes(holder.id), _eldest(targets)
+    # Workers that hold no GPU memory come and go, so they could never be confirmed.
+    lasting = [process for process in targets if process in on_gpu or process in eldest]
+    others = [p for p in targets if p not in lasting and p.alive and not is_helper(p.program)]
+    jobs = snapshot.jobs(holder.id, [*lasting, *others])
+    is_kernel, is_whole = _is_kernel(snapshot, holder), _ends_whole(snapshot, holder, targets)
     consequences = [
         {True: _WORK_STOPS, None: "It may be working right now."}.get(working),
         holder.origin and f"It is left over from {holder.origin}.",
         f"This terminates {_listed(jobs) or 'it'}, and whatever has not been saved there is lost.",
-        stays.get(holder.kind),
+        is_kernel and is_whole and "All of its variables will be lost.",
+        is_kernel and not is_whole and "The kernel and its variables stay.",
+        holder.kind == "terminal" and "The terminal stays.",
     ]
     return _cost(
-        f"End {subject} in {holder.label}?" if within else f"End {holder.label}?",
+        f"End {name_of_end(snapshot, holder, targets)}?",
         consequences,
         freed_bytes=_total(jobs),
-        confirmation=confirmation_of("end", sorted(p.key for p in chosen), working is False),
+        confirmation=confirmation_of("end", sorted(p.key for p in lasting), working is False),
         working=working is not False,
         jobs=jobs,
     )
+
+
+def name_of_end(snapshot: Snapshot, holder: Holder, targets: Collection[Process]) -> str:
+    """Name what ends: the holder, or as in "train.py in Terminal 1" a part of it."""
+    if _ends_whole(snapshot, holder, targets):
+        return holder.label
+    eldest = _eldest(targets)
+    subject = eldest[0].program.label if len(eldest) == 1 else f"{len(eldest)} jobs"
+    return f"{subject} in {holder.label}"
 
 
 def of_restart(
@@ -143,6 +156,32 @@ def drop_confirmation(names: Sequence[str], history: bool, cells_run: int) -> st
 def _cost(question: str, consequences: Iterable[object], **fields: Any) -> Cost:
     said = tuple(sentence for sentence in consequences if sentence and isinstance(sentence, str))
     return Cost(question=question, consequences=said, message=" ".join(said), **fields)
+
+
+def _eldest(processes: Collection[Process]) -> list[Process]:
+    """Return those that none of the others has started."""
+    among = set(processes)
+    return [process for process in processes if among.isdisjoint(process.ancestors)]
+
+
+def _head(snapshot: Snapshot, holder: Holder) -> Process | None:
+    """Return the process that a holder is named after, such as a kernel's own."""
+    if (account := snapshot.accounts.get(holder.id)) is None:
+        return None
+    owner = account.owner
+    return snapshot.member(holder.id, owner.root.pid) if owner.root else owner.head
+
+
+def _is_kernel(snapshot: Snapshot, holder: Holder) -> bool:
+    head = _head(snapshot, holder)
+    return holder.kernel is not None or bool(head and head.program.connection_file)
+
+
+def _ends_whole(snapshot: Snapshot, holder: Holder, targets: Collection[Process]) -> bool:
+    if holder.kind in ("kernel", "terminal"):
+        return False
+    head = _head(snapshot, holder)
+    return head is None or head in targets
 
 
 def _stops_with(process: Process, kernel: Process | None) -> bool:

@@ -14,6 +14,8 @@ from .journal import Journal
 from .request import ActionRequest, Appraiser, Order, Performer, approve, check
 from .under_way import UnderWay
 
+_MOVES = ("park", "resume")
+
 
 class Dispatcher:
     def __init__(
@@ -34,9 +36,19 @@ class Dispatcher:
         self._journal = journal
         self._timeout = timeout
         self._tasks = tasks
+        self._is_stopping = False
         self._running: dict[str, tuple[Action, asyncio.Task[Outcome | Exception]]] = {}
 
+    async def finish_moves(self) -> None:
+        """Refuse further parks, and wait for the parks and resumes that are under way."""
+        self._is_stopping = True
+        if moves := [task for action, task in self._running.values() if action in _MOVES]:
+            self._tasks.log.info("GPU Guard: waiting for a park or a resume to end before it stops")
+            await asyncio.wait(moves, timeout=self._timeout)
+
     async def act(self, holder_id: str, action: Action, request: ActionRequest) -> Outcome:
+        if self._is_stopping and action == "park":
+            raise RefusedError("unreachable", "GPU Guard is stopping.")
         if request.force and (earlier := self._to_cut_off(holder_id, action)):
             earlier.cancel()
             await asyncio.wait([earlier])

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
-from ..allowed import is_spared, minding_pin
+from ..allowed import as_if_consented, as_unasked, is_spared, minding_pin
 from ..model import Action, GoneError, Holder, Outcome, RefusedError, State
 from ..room.giving_way import may_give_way
 from .dispatcher import Dispatcher
@@ -19,6 +19,8 @@ def chosen_on(state: State, action: Action, request: ActionRequest) -> list[Hold
     there = [
         minding_pin(holder, request.pin_timeout) for holder in _kernels_on(state, request.gpus)
     ]
+    if request.is_unasked:
+        there = [as_unasked(holder) for holder in there]
     idle = [holder for holder in there if holder.state == "idle"]
     if there and not idle:
         raise RefusedError("busy", "Your notebooks on that GPU are working.")
@@ -27,17 +29,12 @@ def chosen_on(state: State, action: Action, request: ActionRequest) -> list[Hold
     return [holder for holder in idle if may_give_way(holder, action)] or idle
 
 
-def helpful_on(
-    state: State, gpus: Collection[str], *, may_consent: bool
-) -> tuple[Literal["release", "park"], ...]:
-    """What would give something back there. ``may_consent`` to the driver's parking, if asked."""
+def helpful_on(state: State, gpus: Collection[str]) -> tuple[Literal["release", "park"], ...]:
+    """Return what would give something back there, if need be with the user's consent."""
     idle = [h for h in _kernels_on(state, gpus) if h.state == "idle" and not is_spared(h)]
     helps: dict[Literal["release", "park"], bool] = {
         "release": any("release" in h.actions and _may_have_cache(h, gpus) for h in idle),
-        "park": any(
-            "park" in h.actions or (may_consent and h.kernel and not h.kernel.park_refusal)
-            for h in idle
-        ),
+        "park": any(may_give_way(as_if_consented(holder), "park") for holder in idle),
     }
     return tuple(action for action in helps if helps[action])
 

@@ -26,29 +26,26 @@ _RELEASE_SECONDS = 120
 async def cost_of_end(order: Order, in_full: bool) -> Cost:
     state = "busy" if await _runs_a_cell(order) else order.holder.state
     working = None if state == "unknown" else state == "busy"
-    return cost.of_end(order.before, order.holder, _chosen(order), working=working)
+    return cost.of_end(order.before, order.holder, _targets(order), working=working)
 
 
 async def end(order: Order) -> Outcome:
-    holder, name = order.holder, order.holder.label
+    holder = order.holder
     if not order.request.force and await _runs_a_cell(order):
-        raise RefusedError("needs_force", f"{name} is running a cell, so this has to be forced.")
-    members, chosen = order.before.members.get(holder.id, ()), _chosen(order)
-    within = holder.kind in ("terminal", "kernel")
-    if within or len(chosen) < len(holder.pids):
-        # A terminal's shell stays, and so does whatever else runs in it, such as an editor.
-        members = [process for process in members if not chosen.isdisjoint(process.lineage())]
-        named = ", ".join(sorted({process.program.label for process in chosen}))
-        name = f"{named} in {name}" if within else named
-    await in_thread(lambda: _terminate(members))
-    if any(process.handle() for process in members):
+        running = f"{holder.label} is running a cell, so this has to be forced."
+        raise RefusedError("needs_force", running)
+    targets = _targets(order)
+    name = cost.name_of_end(order.before, holder, targets)
+    await in_thread(lambda: _terminate(targets))
+    if any(process.handle() for process in targets):
         raise RefusedError("failed", f"Killed {name}, but it has not exited.")
-    return await measure(order, f"Ended {name}.", vacates=set(members))
+    return await measure(order, f"Ended {name}.", vacates=set(targets))
 
 
-def _chosen(order: Order) -> set[Process]:
+def _targets(order: Order) -> list[Process]:
+    """Return every process that the end would stop. Its question names these same ones."""
     holder, pids = order.holder, set(order.request.pids)
-    on_gpu = set(order.before.sizes(holder.id))
+    members, on_gpu = order.before.members.get(holder.id, ()), set(order.before.sizes(holder.id))
     if holder.kind == "kernel":
         children = {child.pid for child in holder.jobs}
         if not pids or (pids & set(holder.pids)) - children:
@@ -57,7 +54,11 @@ def _chosen(order: Order) -> set[Process]:
     if gone := pids - {process.pid for process in on_gpu}:
         listed = ", ".join(map(str, sorted(gone)[:5]))
         raise RefusedError("changed", f"PID {listed} is no longer a GPU process of {holder.label}.")
-    return {process for process in on_gpu if not pids or process.pid in pids}
+    if not pids and holder.kind != "terminal":
+        return list(members)
+    # A terminal's shell stays, and so does whatever else runs in it, such as an editor.
+    chosen = {process for process in on_gpu if not pids or process.pid in pids}
+    return [process for process in members if not chosen.isdisjoint(process.lineage())]
 
 
 async def _runs_a_cell(order: Order) -> bool:

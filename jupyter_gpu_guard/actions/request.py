@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from ..allowed import FORBIDDEN, as_if_not_held, is_spared, is_working, minding_pin, refusal
+from ..allowed import as_if_not_held, as_unasked, is_spared, is_working, minding_pin, refusal
 from ..attribution.survey import Snapshot
 from ..model import Action, Cost, GoneError, Holder, Outcome, ParkMethodName, RefusedError, State
 
@@ -39,6 +39,11 @@ class ActionRequest:
     #: After this many idle seconds, a pin no longer makes it one to spare.
     pin_timeout: float | None = None
 
+    @property
+    def is_unasked(self) -> bool:
+        """Whether it is done without a word from the kernel's owner."""
+        return self.why in ("idle_policy", "hub_request", "turn")
+
 
 @dataclass(frozen=True)
 class Order:
@@ -65,13 +70,11 @@ def check(state: State, holder_id: str, action: Action, request: ActionRequest) 
     holder = state.holder(holder_id)
     if holder is None:
         raise GoneError("No such holder has GPU memory now.")
+    if request.is_unasked:
+        holder = as_unasked(holder)
     found, holder = holder, as_if_not_held(holder) if request.why == "turn" else holder
     if refused := refusal(holder, action, current=state.status == "ok", method=request.method):
         raise RefusedError(*refused)
-    # They name the method only where turns are taken, which is consent to that one.
-    is_imposed = request.why in ("idle_policy", "hub_request") and request.method != "tensors"
-    if action == "park" and is_imposed and not (holder.kernel and holder.kernel.may_park):
-        raise RefusedError("not_allowed", FORBIDDEN)
     if request.idle_since and (holder.state, holder.idle_since) != ("idle", request.idle_since):
         raise RefusedError("busy", f"{holder.label} has been used meanwhile.")
     if request.idle_since and is_spared(minding_pin(holder, request.pin_timeout)):

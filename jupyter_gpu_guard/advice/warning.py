@@ -7,7 +7,7 @@ from datetime import datetime
 from ..model import Finding, Gpu, State
 from ..room.remedies import remedies_for_room
 from ..room.thresholds import Thresholds
-from ..room.wording import describe_holder
+from ..room.wording import describe_rival
 from ..units import NOTICEABLE_BYTES, format_bytes
 
 _MOST_HOLDERS = 3
@@ -46,7 +46,7 @@ def start_warning(
 
     blamed = [r for r in rivals if r.bytes is None or 10 * r.bytes_on(gpu.uuid) >= taken] or rivals
     blamed = blamed[:_MOST_HOLDERS]
-    evidence = [f"{describe_holder(rival, gpu, now)}." for rival in blamed]
+    evidence = [describe_rival(rival, gpu, now) for rival in blamed]
     reserved = (r for r in state.reserved if r.gpu == gpu.uuid and r.holder_id != holder_id)
     evidence += [f"{format_bytes(one.bytes)} is reserved for {one.label}." for one in reserved]
     if gpu.note:

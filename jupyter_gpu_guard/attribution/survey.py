@@ -281,7 +281,7 @@ def _holder(
         origin=owner.origin,
         user=owner.user,
         note=owner.note,
-        jobs=jobs_of(_processes_of(account), account.entries) if owner.kind == "terminal" else (),
+        jobs=jobs_of(_started_in(account), account.entries),
     )
     return with_actions(holder)
 
@@ -300,3 +300,14 @@ def _reach(owner: Owner, members: Sequence[Process]) -> tuple[Reach, ...]:
 
 def _processes_of(account: Account) -> set[Process]:
     return {process for entries in account.entries.values() for process in entries}
+
+
+def _started_in(account: Account) -> set[Process]:
+    """Return the GPU processes that were started in a terminal or in an outside kernel."""
+    owner = account.owner
+    is_kernel = owner.kind == "process" and owner.head and owner.head.program.connection_file
+    if not (is_kernel or owner.kind == "terminal"):
+        return set()
+    on_gpu = _processes_of(account)
+    # Only its agent could tell a kernel from its launcher and its forks.
+    return {process for process in on_gpu if not (is_kernel and process.program.role == "kernel")}

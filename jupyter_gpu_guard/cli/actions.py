@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import json
 import shlex
+import sys
 from typing import Any
 
 import click
 from rich.text import Text
 
+from ..allowed import NEEDS_CONSENT
 from ..model import Action, GoneError, Holder, HolderDetails, Outcome, RefusedError
 from ..room.giving_way import may_give_way
+from ..servers import Server
 from ..units import NOTICEABLE_BYTES, format_bytes
 from .machine import Machine, open_machine
 from .names import complete_name, find_holder
 from .terminal import console, plain, say
+
+_RISK = (
+    "If its restore fails, as when another program takes GPU memory meanwhile, the kernel and its "
+    "variables are lost. Once it is on, the idle policy and turns may use it too."
+)
 
 _name = click.argument("name", shell_complete=complete_name)
 _optional_name = click.argument("name", required=False, shell_complete=complete_name)
@@ -81,14 +90,14 @@ def drop(name: str, variables: tuple[str, ...], history: bool, yes: bool) -> Non
 @click.option(
     "--method",
     type=click.Choice(["tensors", "driver"]),
-    help="The default is the driver's where that is turned on and works, and otherwise tensors.",
+    help="The default is tensors where that works, and otherwise the driver's if it is allowed.",
 )
 def park(name: str, method: str | None) -> None:
     """Move a kernel's GPU memory to host RAM.
 
     Everything stays, and running a cell brings it back. Moving PyTorch's tensors needs no
-    setting. The driver's parking works for any framework, but is experimental: turn it on first,
-    in JupyterLab's panel or with --GpuGuard.allow_park=True.
+    setting. The driver's parking works for any framework, but is experimental, so it asks for
+    your consent once. For a script, give that with the server's --GpuGuard.allow_park=True.
 
     \b
     Examples:
@@ -104,7 +113,15 @@ def park(name: str, method: str | None) -> None:
                     "unsupported", "That needs `jupyter gpu-guard watch` to be running."
                 )
             method = "tensors"
-        _act(machine, holder, "park", **({"method": method} if method else {}))
+        body = {"method": method} if method else {}
+        try:
+            _act(machine, holder, "park", **body)
+        except RefusedError as refusal:
+            server = machine.guard_of(holder)
+            if not (server and NEEDS_CONSENT in refusal.message):
+                raise
+            _ask_for_consent(server, refusal)
+            _act(machine, holder, "park", **body)
 
 
 @click.command()
@@ -183,6 +200,16 @@ def end(name: str, yes: bool, force: bool) -> None:
     _act_at_a_cost(name, "end", yes, force)
 
 
+def _ask_for_consent(server: Server, refusal: RefusedError) -> None:
+    """State the risk of the driver's parking, and turn it on if the user agrees."""
+    if not sys.stdin.isatty():
+        how = "Give it in a terminal, in JupyterLab's panel, or with --GpuGuard.allow_park=True."
+        raise RefusedError(refusal.reason, f"{refusal.message} {how}")
+    say(f"{refusal.message} {_RISK}", stderr=True)
+    click.confirm("Turn on the driver's parking?", abort=True, err=True)
+    server.call("PATCH", "preferences", json.dumps({"park_consent": True}))
+
+
 def _act(machine: Machine, holder: Holder, action: Action, **body: Any) -> Outcome:
     with console(stderr=True).status(Text(plain(f"{holder.label}: {action}"))):
         outcome = machine.act(holder, action, **body)
@@ -195,11 +222,13 @@ def _act_at_a_cost(name: str, action: Action, yes: bool, force: bool) -> None:
         holder = find_holder(machine.look(), name)
         if action not in holder.actions:
             raise RefusedError("not_offered", _not_offered(holder, action))
-        # A PID means that job alone, and a name all that the question lists.
-        pids = [job.pid for job in holder.jobs if str(job.pid) == name]
-        if action == "end" and holder.kind == "kernel" and name.isdigit() and not pids:
-            raise RefusedError("not_offered", f"{name} is the kernel itself. Restart it.")
-        pids = pids or [job.pid for job in holder.jobs if holder.kind == "kernel"]
+        # A PID means that process and its children, and a name all that the question lists.
+        pids = [pid for pid in holder.pids if str(pid) == name]
+        if action == "end" and holder.kind == "kernel":
+            children = [job.pid for job in holder.jobs]
+            if not {*pids} <= {*children}:
+                raise RefusedError("not_offered", f"{name} is the kernel itself. Restart it.")
+            pids = pids or children
         body = {"pids": pids} if action == "end" and pids else {}
         _ask_and_act(machine, holder, action, yes, force=force, **body)
 

@@ -87,12 +87,19 @@ def _started_after(holder: Holder, moment: float) -> bool:
     return False
 
 
+def _commands(remedy: Remedy) -> list[str]:
+    """Return the commands for one action. By its holder's id, an end would take more."""
+    method = f" --method {remedy.method}" if remedy.method else ""
+    names = remedy.pids or [remedy.holder]
+    return [f"jupyter gpu-guard {remedy.kind}{method} {name}" for name in names]
+
+
 def _with_command(remedy: Remedy, facts: Facts) -> Remedy:
     """What the page offers as a button, a terminal needs as a command."""
     gpus = facts.state.gpus
     if remedy.kind in ("release", "park", "restart", "end"):
-        method = f" --method {remedy.method}" if remedy.method else ""
-        return replace(remedy, command=f"jupyter gpu-guard {remedy.kind}{method} {remedy.holder}")
+        steps = (*remedy.also, remedy)
+        return replace(remedy, command=" && ".join(c for step in steps for c in _commands(step)))
     if remedy.kind == "wait" and remedy.needed_bytes:
         need = f"{math.ceil(remedy.needed_bytes / MIB)}MiB"
         return replace(remedy, command=f"jupyter gpu-guard run --need {need} --wait -- COMMAND")

@@ -10,6 +10,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..allowed import why_tensors_stay
 from ..model import Finding, Gpu, Holder, State, Usage
 from ..units import NOTICEABLE_BYTES, format_bytes, format_duration
 from .terminal import finding_lines, plain
@@ -103,5 +104,7 @@ def _facts(holder: Holder, now: datetime) -> Iterator[str]:
         yield f"left over from {holder.origin}"
     if holder.kind in ("leftover", "process") and holder.pids:
         yield f"PID {holder.pids[0]}"
+    if reason := why_tensors_stay(holder):
+        yield f"its tensors cannot be moved: {reason}"
     if holder.note:
         yield holder.note

@@ -9,7 +9,7 @@ from typing import get_args
 
 from ..model import Action, Finding, Gpu, Remedy, State
 from ..room.remedies import remedies_for_room
-from ..room.wording import describe_holder
+from ..room.wording import describe_rival
 from ..units import format_bytes
 
 
@@ -43,7 +43,7 @@ def as_of_now(
     # What is left may be no more than the contexts of those who had the memory.
     if not gpu.exclusive and largest < (gpu.unattributed_bytes or 0):
         blamed = [rival for rival in blamed if rival.id in finding.holders]
-    described = (f"{describe_holder(rival, gpu, now)}." for rival in blamed[:2])
+    described = (describe_rival(rival, gpu, now) for rival in blamed[:2])
     needed, among = shortage.needed_bytes - own, {rival.id for rival in blamed}
     unchanged = not blamed and not finding.holders
     return replace(

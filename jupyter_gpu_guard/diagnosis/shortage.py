@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..model import Finding, Gpu, Holder, Remedy, Shortage
 from ..room.remedies import HEADROOM_BYTES, remedies_for_room
-from ..room.wording import describe_holder
+from ..room.wording import describe_rival
 from ..units import MIB, format_bytes
 from ..visible_devices import GROW_ON_DEMAND
 from .facts import Facts
@@ -27,7 +27,7 @@ def contention(match: Match, facts: Facts, pressure: Pressure) -> Finding:
         )
         remedies = _room(facts, pressure, ())
         return Finding("contention", summary, remedies=remedies, shortage=shortage)
-    described = [f"{describe_holder(holder, gpu, facts.observed_at)}." for holder in blamed]
+    described = [describe_rival(holder, gpu, facts.observed_at) for holder in blamed]
     return Finding(
         "contention",
         " ".join((opening, *described[:2])),

@@ -57,6 +57,7 @@ from .cell_lines import CellLines
 from .closer_look import doctor_report, holder_details
 from .other_guards import OtherGuards
 from .outside import OutsideKernels
+from .pins import Pins
 
 
 class OtherUsers(Protocol):
@@ -99,14 +100,15 @@ class Guard:
         other_guards = self.other_guards = OtherGuards(self.changed)
         views: list[View] = [other_users.view] if other_users else []
         views += [partial(with_park_offers, preferences, proofs), under_way.view, tickets.view]
-        views.append(other_guards.view)
+        self._pins = Pins(registry, preferences, log)
+        views += [other_guards.view, self._pins.view]
         survey = Survey(anonymize=settings.anonymize_users)
         monitor = self.monitor = Monitor(survey, registry, views, self.changed, tasks)
         self._background = BackgroundReadings(registry, monitor, settings, tasks)
 
         host_ram = HostRam()
         self._by_driver = ByDriver(proofs, host_ram, monitor, tickets, preferences, tasks)
-        parking = Parking(
+        parking = self._parking = Parking(
             {"tensors": ByTensors(host_ram), "driver": self._by_driver},
             registry,
             tickets,
@@ -129,9 +131,7 @@ class Guard:
         beforehand = Beforehand(registry, monitor, tickets, needs, tasks)
 
         thresholds = Thresholds(settings.warn_below_bytes, settings.warn_below_fraction)
-        self._idle = IdleKeeper(
-            monitor, dispatcher, journal, preferences, settings, thresholds, tasks
-        )
+        self._idle = IdleKeeper(monitor, dispatcher, journal, settings, thresholds, tasks)
         self._warnings = StartWarnings(
             registry, monitor, thresholds, preferences, tasks, self._announce
         )
@@ -158,6 +158,7 @@ class Guard:
         self._background.start()
 
     def close(self) -> None:
+        self._parking.close()
         self.registry.close()
         for kernel in self.monitor.overheard.values():
             kernel.close()
@@ -213,14 +214,11 @@ class Guard:
 
     async def give_way(self, action: Action, request: ActionRequest) -> Outcome:
         """Release or park every kernel on the request's GPUs that may give way."""
-        if action == "park" and request.why == "hub_request":
-            request = replace(request, method=self._preferences.imposed_park_method())
         chosen = chosen_on(await self.state(), action, request)
         return await give_way(self.dispatcher, [(holder, action) for holder in chosen], request)
 
     def could_give_way(self, gpus: Collection[str]) -> tuple[Literal["release", "park"], ...]:
-        may_consent = "allow_park" not in self._preferences.locked()
-        return helpful_on(self.latest, gpus, may_consent=may_consent) if self.latest else ()
+        return helpful_on(self.latest, gpus) if self.latest else ()
 
     async def answer_for_owner(
         self, gpus: Collection[str], asker: str
@@ -267,7 +265,7 @@ class Guard:
             "wants_gpu": choices.used_gpu or bool(launch and launch.agent.imported_framework),
             "warning_seen": bool(standing and standing.seen),
             "muted": choices.muted,
-            "pinned": choices.pinned,
+            "pinned": self._pins.is_pinned(kernel),
             "grow_on_demand": self.placement.grows_on_demand(choices),
             "last_peak_bytes": standing and standing.last_peak_bytes,
             "gpus": choices.gpus,
@@ -324,7 +322,7 @@ class Guard:
             "pin_timeout": self._other_users and self._other_users.pin_timeout,
             "locked": self._preferences.locked(),
             "park_proof": self._proofs.summary(self.latest),
-            "idle_policy": self._idle.describe(),
+            "idle_policy": self._idle.describe(self.latest),
         }
 
     async def change_preferences(self, changes: dict[str, bool]) -> dict[str, Any]:

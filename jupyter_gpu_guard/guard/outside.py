@@ -88,10 +88,14 @@ class OutsideKernels:
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def leave(self) -> None:
-        """Parked tensors return by themselves, and stay on record for the next guard."""
+        """Let go of the outside kernels, and first resume those that the driver has parked.
+
+        Parked tensors return by themselves, and stay on record for the next guard.
+        """
         self._has_all = True  # So that nothing is taken over meanwhile.
         for adoption in self._adoptions.values():
             adoption.cancel()
+        await self._dispatcher.finish_moves()
         pids = {kernel.process.pid for kernel in self._monitor.overheard.values()}
         for launch in [one for kernel, one in self._registry.launches() if kernel.listing.outside]:
             try:
@@ -99,11 +103,12 @@ class OutsideKernels:
                     await self._resume_if_quiet(launch.id)
                 await launch.agent.ask("stop_taking_turns")
             except (RefusedError, GoneError) as error:
-                self._tasks.log.warning(
-                    "GPU Guard: %r is left as it is: %s", launch.root.label, error
-                )
+                left = f"{launch.root.label!r} is left as it is: {error}"
+                way_back = " `jupyter gpu-guard resume` brings it back." * launch.park.bars_cuda
+                self._tasks.log.warning("GPU Guard: %s%s", left, way_back)
             if launch.park.phase == "running":
                 pids.add(launch.root.pid)
+        await self._dispatcher.finish_moves()  # A cell may have begun a resume meanwhile.
         if pids:
             await in_thread(partial(wardship.give_up, pids))
 

@@ -71,6 +71,8 @@ class Holding(Message):
     idle_since: Moment | None = None
     pids: Annotated[tuple[Pid, ...], Field(max_length=MAX_PIDS)] = ()
     is_kernel: bool = False
+    #: An admin's Park would be carried out. A server that does not say so may still be asked.
+    can_park: bool = True
 
 
 class Report(Message):
@@ -94,6 +96,7 @@ class Share(Message):
     idle_bytes: int
     idle_since: AwareDatetime | None
     pids: tuple[int, ...]
+    can_park: bool = True
 
 
 class Neighbour(Message):

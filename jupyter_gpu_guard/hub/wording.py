@@ -13,7 +13,7 @@ _REASONS = {
     "unsupported": "has nothing that can be given back this way",
     "nothing_held": "no longer holds memory there",
     "no_idle_kernel": "has no idle notebook there",
-    "not_allowed": "has parking turned off",
+    "not_allowed": "has not allowed the kind of parking that this needs",
     "pinned": "has pinned that notebook",
 }
 

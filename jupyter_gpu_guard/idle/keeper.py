@@ -13,11 +13,11 @@ from ..actions.dispatcher import Dispatcher
 from ..actions.giving_way import give_way
 from ..actions.journal import Journal
 from ..actions.request import ActionRequest
+from ..allowed import as_if_consented, as_unasked, why_not_parked
 from ..attribution.survey import Snapshot
 from ..concurrency import Tasks
 from ..model import Action, GoneError, Holder, Outcome, RefusedError, State
 from ..monitor.monitor import Monitor
-from ..preferences import Preferences
 from ..room.thresholds import Thresholds
 from ..settings import GpuGuardSettings
 from ..units import format_bytes, format_duration
@@ -36,14 +36,12 @@ class IdleKeeper:
         monitor: Monitor,
         dispatcher: Dispatcher,
         journal: Journal,
-        preferences: Preferences,
         settings: GpuGuardSettings,
         thresholds: Thresholds,
         tasks: Tasks,
     ) -> None:
         self._dispatcher = dispatcher
         self._journal = journal
-        self._preferences = preferences
         self._settings = settings
         self._tasks = tasks
         short = thresholds if settings.idle_only_when_short else None
@@ -60,18 +58,16 @@ class IdleKeeper:
         self._tried: set[tuple[str, datetime | None, Action]] = set()
         monitor.readings.connect(self.on_reading)
 
-    def describe(self) -> dict[str, Any] | None:
+    def describe(self, state: State | None) -> dict[str, Any] | None:
         settings = self._settings
         if not settings.idle_timeout:
             return None
-        may_park = settings.allow_park is not False
+        holders = state.holders if state else ()
         return {
             "timeout_seconds": settings.idle_timeout,
             "action": settings.idle_action,
             "dry_run": settings.idle_dry_run,
-            "needs_consent": settings.idle_action == "park"
-            and may_park
-            and not self._preferences.consents_to_parking(),
+            "needs_consent": any(map(self._lacks_consent, holders)),
         }
 
     def on_reading(self, snapshot: Snapshot) -> None:
@@ -98,9 +94,8 @@ class IdleKeeper:
             if (holder.id, holder.idle_since, action) not in self._tried:
                 self._tried.add((holder.id, holder.idle_since, action))
                 steps.append((holder, action))
-        method = self._preferences.imposed_park_method()
         with suppress(RefusedError):
-            request = ActionRequest(asker, "hub_request", method=method)
+            request = ActionRequest(asker, "hub_request")
             outcome = await give_way(self._dispatcher, steps, request)
             if freed := outcome.freed_bytes:
                 parks = any(action == "park" for _, action in steps)
@@ -112,11 +107,7 @@ class IdleKeeper:
         assert holder.idle_since
         action, grace = self._action_for(holder), self._settings.idle_grace
         request = ActionRequest(
-            _ACTOR,
-            "idle_policy",
-            caches_only=True,
-            method=self._preferences.imposed_park_method(),
-            idle_since=holder.idle_since,
+            _ACTOR, "idle_policy", caches_only=True, idle_since=holder.idle_since
         )
         idle_for = format_duration((now - holder.idle_since).total_seconds())
         facts = f"{holder.label} has held {format_bytes(holder.bytes)} idle for {idle_for}."
@@ -127,12 +118,13 @@ class IdleKeeper:
             plan = f"It would be {_DONE[action]}." if action else "Its owner would be told."
             note("dry_run", holder, request, Outcome(None, f"{facts} {plan}"))
         elif step == "tell":
-            note("notice", holder, request, Outcome(None, facts))
+            note("notice", holder, request, Outcome(None, f"{facts}{self._why_only_told(holder)}"))
         elif step == "notice" and action:
             plan = (
                 f"It will be {_DONE[action]} in {format_duration(grace)} unless it is used or kept."
             )
-            note("notice", holder, request, Outcome(None, f"{facts} {plan}"))
+            loss = " Its variables and its jobs would be lost." if action == "shutdown" else ""
+            note("notice", holder, request, Outcome(None, f"{facts} {plan}{loss}"))
         elif step == "act" and action:
             self._tasks.start(self._act(holder, action, request, stretch))
 
@@ -147,9 +139,17 @@ class IdleKeeper:
                 stretch.over = refusal.reason not in _PASSING
 
     def _action_for(self, holder: Holder) -> Action | None:
-        """``None`` means to notify only."""
-        action = next((one for one in holder.actions if one == self._settings.idle_action), None)
-        if action != "park" or self._preferences.consents_to_parking():
-            return action
-        methods = holder.kernel.park_methods if holder.kernel else ()
-        return action if self._preferences.imposed_park_method() in methods else None
+        """Return what the policy may do to the holder. ``None`` means to notify only."""
+        allowed = as_unasked(holder).actions
+        return next((one for one in allowed if one == self._settings.idle_action), None)
+
+    def _lacks_consent(self, holder: Holder) -> bool:
+        """Return whether the policy would park it, if only the driver's parking had consent."""
+        if self._settings.idle_action != "park" or self._action_for(holder):
+            return False
+        return "park" in as_if_consented(as_unasked(holder)).actions
+
+    def _why_only_told(self, holder: Holder) -> str:
+        kernel = as_unasked(holder).kernel if self._settings.idle_action == "park" else None
+        refusal = kernel and why_not_parked(kernel, None)
+        return f" It was not parked. {refusal[1]}" if refusal else ""

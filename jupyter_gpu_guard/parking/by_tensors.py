@@ -30,8 +30,10 @@ class ByTensors:
         devices = launch.devices(order.before.state.gpus)
         async with self._host_ram.reserved(sum(d["live_bytes"] for d in devices.values())):
             report("Copying to host RAM")
-            moved = await launch.agent.work("park_tensors", within=None)
-        await launch.agent.refresh_status()
+            try:
+                moved = await launch.agent.work("park_tensors", within=None)
+            finally:
+                await launch.agent.refresh_status()  # After a refusal, it has the reason.
         needs = {gpu: d["live_bytes"] for gpu, d in devices.items() if d["movable_bytes"]}
         return ParkState("parked", "tensors", needs, moved["trouble"], _what_stays(moved["stays"]))
 

@@ -36,6 +36,7 @@ def _tensors_refusal(state: State, holder: Holder) -> str | None:
 
 def with_park_offers(preferences: Preferences, proofs: Proofs, snapshot: Snapshot) -> State:
     may_park = preferences.in_force("allow_park")
+    consents = preferences.consents_to_parking()
     is_forbidden = not may_park and "allow_park" in preferences.locked()
 
     def offer(holder: Holder) -> Holder:
@@ -51,6 +52,8 @@ def with_park_offers(preferences: Preferences, proofs: Proofs, snapshot: Snapsho
             holder.kernel,
             park_refusal=of_driver,
             may_park=may_park,
+            needs_park_consent=not (may_park or is_forbidden or of_driver),
+            park_consent=consents,
             tensors_refusal=of_tensors,
             park_methods=tuple(name for name in works if works[name]),
         )

@@ -10,6 +10,7 @@ from functools import partial
 from ..actions.measure import measure
 from ..actions.request import Order
 from ..actions.under_way import UnderWay
+from ..allowed import why_not_parked
 from ..concurrency import Tasks
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Event, Launch
@@ -36,19 +37,30 @@ class Parking:
         self._tickets = tickets
         self._under_way = under_way
         self._tasks = tasks
+        self._is_closed = False
         registry.events.connect(self._on_event)
 
+    def close(self) -> None:
+        """Keep the records from now on: the kernels that the guard lets go of may live on."""
+        self._is_closed = True
+
     async def park(self, order: Order) -> Outcome:
-        """Unless the request names a method, it is the driver's wherever that is on and works."""
-        offered = order.holder.kernel.park_methods if order.holder.kernel else ()
-        *preferred, last = [order.request.method] if order.request.method else reversed(offered)
-        for name in preferred:
-            try:
-                return await self._park(order, name)
-            except RefusedError as refusal:
-                if refusal.reason != "unsafe":
-                    raise
-        return await self._park(order, last)
+        """Park by the request's method. With none, use the driver only if tensors cannot move."""
+        kernel = order.holder.kernel
+        assert kernel
+        if order.request.method or "tensors" not in kernel.park_methods:
+            return await self._park(order, order.request.method or "driver")
+        try:
+            return await self._park(order, "tensors")
+        except RefusedError as refusal:
+            # Some of what keeps tensors in place shows only in the search that a park makes.
+            if refusal.reason != "unsafe":
+                raise
+            if "driver" not in kernel.park_methods:
+                left = replace(kernel, park_methods=(), tensors_refusal=refusal.message)
+                reason, message = why_not_parked(left, None) or (refusal.reason, refusal.message)
+                raise RefusedError(reason, message) from None
+        return await self._park(order, "driver")
 
     async def _park(self, order: Order, name: ParkMethodName) -> Outcome:
         holder, method = order.holder, self._methods[name]
@@ -83,7 +95,8 @@ class Parking:
                 launch.move(replace(reached, phase="resuming", trouble=None))
                 try:
                     reached = await self._method_of(launch).resume(launch)
-                    await order.read()  # Or it would be seen running with no memory.
+                    if order.before.state.status == "ok":
+                        await order.read()  # Or it would be seen running with no memory.
                 finally:
                     await self._arrive(launch, reached)
         if reached.phase == "running":
@@ -94,6 +107,8 @@ class Parking:
         raise RefusedError("no_room", f"{not_resumed} Its room has been taken, so it stays parked.")
 
     async def _arrive(self, launch: Launch, reached: ParkState) -> None:
+        if self._is_closed:
+            return  # The move was cut short, and the driver may still be copying.
         method = self._method_of(launch)
         launch.move(reached if reached.is_away else ParkState("running"))
         if launch.ended or not reached.is_away:
@@ -103,7 +118,7 @@ class Parking:
                 await launch.agent.work("open_gate", within=_OPEN_GATE_SECONDS)
 
     def _on_event(self, kernel: Kernel, launch: Launch, event: Event) -> None:
-        if event == "ended" and launch.park.is_away:
+        if event == "ended" and launch.park.is_away and not self._is_closed:
             self._tasks.start(self._method_of(launch).forget(launch))
 
     def _method_of(self, launch: Launch) -> ParkMethod:

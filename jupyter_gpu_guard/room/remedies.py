@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from ..allowed import as_if_consented, without_driver
 from ..model import Action, Gpu, Holder, Remedy, State
 from ..units import GIB, MIB, format_bytes
 from .giving_way import Step, Ways, size_at_most
@@ -55,45 +56,60 @@ def remedies_for_room(
 
 def _against(rivals: Sequence[Holder], gpu: Gpu, shortfall: int) -> Iterator[Remedy]:
     """Each holder that is enough alone. Several together, where that is gentler than any one."""
-    groups = [rivals] if gpu.exclusive else [[rival] for rival in rivals[:_MOST_HOLDERS]]
-    found = False
-    for count, action in enumerate(_ACTIONS, 1):
+    # A remedy that needs the driver's consent asks for it, and comes after those that do not.
+    consenting = [as_if_consented(rival) for rival in rivals]
+    stages: list[tuple[Action, Sequence[Holder]]] = [(action, consenting) for action in _ACTIONS]
+    stages.insert(_ACTIONS.index("park"), ("park", [without_driver(rival) for rival in rivals]))
+    found: list[tuple[Step, ...]] = []
+    for action, holders in stages:
+        groups = [holders] if gpu.exclusive else [[holder] for holder in holders[:_MOST_HOLDERS]]
         alone = (Ways(gpu, group, [action], asked=True).enough_for(shortfall) for group in groups)
-        options = [steps for steps in alone if steps and not _only_frees_cache(steps, gpu)]
+        options = [steps for steps in alone if steps and not _adds_nothing(steps, found, gpu)]
         if not (found or options):
-            together = Ways(gpu, rivals, _ACTIONS[:count], asked=True).enough_for(shortfall)
+            gentler = _ACTIONS[: _ACTIONS.index(action) + 1]
+            together = Ways(gpu, holders, gentler, asked=True).enough_for(shortfall)
             options = [together] if 0 < len(together) <= _MOST_HOLDERS else []
-        found |= bool(options)
+        found += options
         for steps in options:
-            yield _as_remedy(steps, gpu)
+            yield _as_remedy(steps, gpu, shortfall)
             holder = steps[0].holder
             if action == "restart" and len(steps) == 1 and _would_grow_on_demand(holder):
                 label = f"Restart {holder.label} to grow on demand"
                 yield Remedy("grow_on_demand", label, holder.id)
 
 
-def _only_frees_cache(steps: Sequence[Step], gpu: Gpu) -> bool:
-    """Whether it is a park that would free little more than Release."""
+def _adds_nothing(steps: Sequence[Step], found: Sequence[Sequence[Step]], gpu: Gpu) -> bool:
+    """Return whether it is a park that is no better than a gentler remedy for the same holder."""
     step, memory = steps[0], steps[0].holder.memory
+    enough = [one[0] for one in found if len(one) == 1 and one[0].holder.id == step.holder.id]
+    if step.method != "tensors":
+        return step.action == "park" and bool(enough)
     releasable = memory and memory.releasable_on(gpu.uuid)
-    return step.method == "tensors" and 0 < (releasable or 0) > step.gain - _SMALLEST_GAIN_BYTES
+    only_frees_cache = 0 < (releasable or 0) > step.gain - _SMALLEST_GAIN_BYTES
+    return only_frees_cache or any(other.method == "tensors" for other in enough)
 
 
-def _as_remedy(steps: Sequence[Step], gpu: Gpu) -> Remedy:
+def _as_remedy(steps: Sequence[Step], gpu: Gpu, shortfall: int) -> Remedy:
     """Its own kind is that of its harshest step, so that it is ranked as that."""
+    spare = sum(step.gain for step in steps) - shortfall
+    harshest_first = sorted(steps, key=lambda s: (-_ACTIONS.index(s.action), s.method != "driver"))
     first, *rest = (
-        end_children(step.holder, gpu)
-        if (step.action, step.holder.kind) == ("end", "kernel")
-        else Remedy(
-            step.action,
-            f"{step.action.title()} {step.holder.label}",
-            step.holder.id,
-            method=step.method,
-        )
-        for step in sorted(steps, key=lambda step: -_ACTIONS.index(step.action))
+        _for_step(step, gpu, spare if len(steps) == 1 else 0) for step in harshest_first
     )
     others = (remedy.label[0].lower() + remedy.label[1:] for remedy in rest)
     return replace(first, label=", ".join((first.label, *others)), also=tuple(rest))
+
+
+def _for_step(step: Step, gpu: Gpu, spare: int) -> Remedy:
+    """Return the remedy for one step, which may free ``spare`` bytes less than it could."""
+    holder = step.holder
+    in_jobs = sum(job.bytes_on(gpu.uuid) for job in holder.jobs)
+    # An outside kernel could be ended whole, which is needless where its jobs are enough.
+    if step.action == "end" and holder.kind != "terminal" and in_jobs >= max(step.gain - spare, 1):
+        return end_children(holder, gpu)
+    how = " with the driver" if step.method == "driver" else ""
+    label = f"{step.action.title()} {holder.label}{how}"
+    return Remedy(step.action, label, holder.id, method=step.method)
 
 
 def end_children(holder: Holder, gpu: Gpu) -> Remedy:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from datetime import datetime, timedelta
 
+from ..allowed import why_tensors_stay
 from ..model import Finding, Gpu, Holder, Remedy, State, Waiter
 from ..units import format_bytes, format_duration
 from .planner import Plan
@@ -24,6 +25,13 @@ def describe_holder(holder: Holder, gpu: Gpu, now: datetime) -> str:
         amount = format_bytes(held)
     origin = f", left over from {holder.origin}," if holder.origin else ""
     return f"{holder.label}{origin} holds {amount}{_activity(holder, now)}"
+
+
+def describe_rival(holder: Holder, gpu: Gpu, now: datetime) -> str:
+    """Say what a holder in the way has, and why its tensors cannot be parked if that is so."""
+    reason = why_tensors_stay(holder)
+    stays = f" Its tensors cannot be moved. {reason}" if reason else ""
+    return f"{describe_holder(holder, gpu, now)}.{stays}"
 
 
 def _activity(holder: Holder, now: datetime) -> str:
@@ -110,7 +118,7 @@ def as_finding(plan: Plan, state: State, now: datetime) -> Finding:
     size = "to itself" if gpu.exclusive else f"{format_bytes(needed_bytes(plan))} on"
     wanted = f"GPU {gpu.index} {size}" if gpu.exclusive else f"{size} GPU {gpu.index}"
     free = "" if gpu.exclusive else f", and {format_bytes(gpu.free_bytes)} is free"
-    evidence = [f"{describe_holder(holder, gpu, now)}." for holder in plan.holders]
+    evidence = [describe_rival(holder, gpu, now) for holder in plan.holders]
     evidence += [
         f"{format_bytes(one.sizes[gpu.uuid])} is reserved for {one.label}." for one in plan.reserved
     ]

@@ -186,6 +186,8 @@ KernelTraits:
     resume_needs: { type: array, items: { $ref: '#/Usage' }, description: Free memory that a parked kernel needs }
     park_refusal: { $ref: '#/Text', description: Why the driver cannot park it even with `allow_park` on }
     may_park: { type: boolean, description: '`allow_park` is on' }
+    needs_park_consent: { type: boolean, description: "The driver could park it, and only the user's consent is missing" }
+    park_consent: { type: boolean, description: 'The idle policy, an admin or a turn may use the driver on it' }
     tensors_refusal: { $ref: '#/Text', description: Why its tensors cannot be moved }
     park_methods: { type: array, items: { $ref: '#/ParkMethod' }, description: 'Those that would work while it is idle, gentlest first' }
     parked_by: { oneOf: [{ $ref: '#/ParkMethod' }, { type: 'null' }] }
@@ -263,7 +265,7 @@ ActionRequest:
     history: { type: boolean, description: Drop `Out` and the last traceback }
     dry_run: { type: boolean, description: 'Change nothing, and answer with the `Cost` of a drop, restart, shutdown or end' }
     confirmation: { type: string, maxLength: 100, description: 'From a `Cost`. If that no longer holds, the action is refused as `changed`' }
-    method: { $ref: '#/ParkMethod', description: 'How to park. The default is `driver` where `allow_park` is on and it works, and otherwise `tensors`' }
+    method: { $ref: '#/ParkMethod', description: 'How to park. The default is `tensors` where that works, and otherwise `driver` where that is allowed' }
     caches_only: { type: boolean, description: Release without letting go of an out-of-memory traceback }
     pids:
       description: End these GPU processes of the holder, with their children, and no others. A kernel needs it
@@ -426,7 +428,7 @@ Preferences:
         timeout_seconds: { type: number }
         action: { type: string }
         dry_run: { type: boolean }
-        needs_consent: { type: boolean, description: 'Until the user has set `allow_park` too, it parks only by `tensors`, and only while turns are taken' }
+        needs_consent: { type: boolean, description: 'Only the driver could park one of the idle kernels, and `park_consent` is missing' }
 PreferencesChange:
   type: object
   additionalProperties: false

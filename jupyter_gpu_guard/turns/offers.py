@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from weakref import WeakKeyDictionary
 
-from ..allowed import as_if_not_held, is_spared, minding_pin, with_actions
+from ..allowed import as_if_not_held, as_unasked, is_spared, minding_pin, with_actions
 from ..attribution.survey import Snapshot
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Event, Launch
@@ -115,7 +115,7 @@ class KernelOffers:
 
     def _ways(self, launch: Launch, holder: Holder, state: State) -> set[str]:
         """Those that it would take, now or once it has settled."""
-        record, holder = self._record(launch), as_if_not_held(holder)
+        record, holder = self._record(launch), as_unasked(as_if_not_held(holder))
         is_settling = holder.state == "busy" and self._unused_seconds(launch) < _SETTLING_SECONDS
         is_next = self._is_about_to_work(launch, state)
         is_left_alone = is_spared(holder) or is_next or launch.agent.status.get("runs_own_code")
@@ -126,8 +126,6 @@ class KernelOffers:
             *(holder.kernel.park_methods if "park" in actions else ()),
             *{"release"} & {*actions},
         }
-        if not self._preferences.consents_to_parking():
-            ways.discard("driver")
         recent = time.monotonic() - _RETRY_SECONDS
         return ways - {way for way, at in record.tried_at.items() if at > recent}
 

@@ -86,7 +86,8 @@ class Waits:
         if ticket is None or (isinstance(ticket, CellTicket) and ticket.used):
             return None, None
         planned = self._tickets.plan_for(ticket, snapshot)
-        stuck = planned if planned and planned.verdict != "go" else None
+        tries_blind = ticket.kind == "restore" and self._tickets.may_resume_blind(launch, snapshot)
+        stuck = planned if planned and planned.verdict != "go" and not tries_blind else None
         wait = {
             "kind": ticket.kind,
             "needed_bytes": sum(ticket.need(snapshot.state).sizes.values()),
@@ -171,12 +172,16 @@ class Waits:
 
     async def _follow_tickets(self) -> None:
         for ticket in self._tickets.all:
-            is_due = self._tickets.is_granted(ticket) and not ticket.used
             if isinstance(ticket, CellTicket) and ticket.launch:
                 self._run_errand(ticket, cells.follow, self._tickets, ticket, ticket.launch)
-            elif ticket.kind == "restore" and ticket.launch and is_due:
+            elif ticket.kind == "restore" and ticket.launch and self._may_resume(ticket):
                 self._run_errand(ticket, self._resume, ticket, ticket.launch)
         await asyncio.sleep(0)  # Most errands are over at once, and none is waited for.
+
+    def _may_resume(self, ticket: Ticket) -> bool:
+        tickets, snapshot = self._tickets, self._monitor.latest
+        has_room = tickets.is_granted(ticket) or tickets.may_resume_blind(ticket.launch, snapshot)
+        return has_room and not ticket.used
 
     def _run_errand(
         self, key: object, errand: Callable[..., Coroutine[Any, Any, None]], *arguments: object

@@ -112,6 +112,15 @@ class Tickets:
     def is_granted(self, ticket: Ticket) -> bool:
         return self.line.grant_of(ticket.id) is not None
 
+    def may_resume_blind(self, launch: Launch | None, snapshot: Snapshot | None) -> bool:
+        """Return whether a kernel may try to resume, though the GPU's free memory is unknown.
+
+        Tensors that find no room stay parked. A restore that is under way must not be disturbed.
+        """
+        if not (launch and snapshot) or snapshot.state.status == "ok" or launch.park.bars_cuda:
+            return False
+        return not any(need.kind == "restore" and need.granted for need in self.needs(snapshot))
+
     @property
     def room_is_called_for(self) -> bool:
         """By a need of this guard's, or by another's that its kernels may give way to."""
@@ -142,7 +151,7 @@ class Tickets:
         try:
             if not self.line.is_reserved(ticket.id):
                 await self.turn(snapshot)
-            yield self.line.is_reserved(ticket.id)
+            yield self.line.is_reserved(ticket.id) or self.may_resume_blind(launch, snapshot)
         finally:
             ticket.renew()
             if not (waited and launch and launch.park.phase == "parked" and not launch.ended):
@@ -190,5 +199,7 @@ class Tickets:
 def _unable_to_resume(holder: Holder, restore: Plan | None, state: State) -> Holder:
     if restore is None or holder.kernel is None or waits_for_quiet(restore):
         return holder
+    if state.status != "ok" and holder.kernel.parked_by == "tensors":
+        return holder  # It may try all the same.
     why = as_finding(restore, state, datetime.now(timezone.utc)).summary
     return replace(holder, note=why, kernel=replace(holder.kernel, resume_refusal=why))

@@ -46,7 +46,7 @@ def test_a_kernel_is_parked_and_resumed_with_room_and_after_its_server_dies(
     notebook.run(hold(8))
     server.holder("finetune.ipynb", where=lambda holder: "park" in holder["actions"])
 
-    cli("park", "finetune.ipynb")
+    cli("park", "finetune.ipynb", "--method", "driver")
 
     assert "to resume" in cli("status").stdout
     simulator.occupy(6 * GIB)
@@ -59,7 +59,7 @@ def test_a_kernel_is_parked_and_resumed_with_room_and_after_its_server_dies(
     notebook.run("import os; os.getppid = lambda parent=os.getppid(): parent")
     holder = server.holder("finetune.ipynb", where=lambda holder: "park" in holder["actions"])
     kernel = psutil.Process(*holder["pids"])
-    cli("park", "finetune.ipynb")
+    cli("park", "finetune.ipynb", "--method", "driver")
     try:
         server.process.kill()
         server.process.wait()

@@ -25,7 +25,7 @@ def test_a_parked_kernel_that_outlives_its_server_and_a_clock_step_is_resumed(
     install_kernel(server, "hardy", argv)
     server.notebook("A.ipynb", kernel_name="hardy").run(hold(6))
     holder = server.holder("A.ipynb", where=lambda holder: "park" in holder["actions"])
-    server.do(holder, "park")
+    server.do(holder, "park", method="driver")
     request.addfinalizer(psutil.Process(holder["pids"][0]).kill)
     (path,) = (server.home / "runtime").glob("*/parked-*.json")
     record = json.loads(path.read_text())

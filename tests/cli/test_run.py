@@ -3,7 +3,7 @@ import sys
 
 import pytest
 from support.cells import CONTEXT, hold, holding_script, take
-from support.parking import parked, store_proof
+from support.parking import parked_by_driver, store_proof
 from support.waiting import eventually
 
 from jupyter_gpu_guard.cli.size import Size
@@ -95,7 +95,7 @@ def test_commands_that_wait_together_take_turns(cli):
 def test_it_neither_overtakes_a_parked_kernel_nor_takes_its_room(cli, start_server, simulator):
     store_proof(cli.directory / "home", sizes=("11 GiB", "6 GiB"))
     server = start_server(simulator, "--GpuGuard.allow_park=True")
-    notebook, _ = parked(server, "first.ipynb", 8)
+    notebook, _ = parked_by_driver(server, "first.ipynb", 8)
     holder = cli.hold(8)
     cell = notebook.start("model[0:1].item()")
     eventually(server.waiting)

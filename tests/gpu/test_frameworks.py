@@ -85,7 +85,7 @@ def test_a_choice_that_comes_after_the_first_use_needs_a_restart(server, noteboo
 
 @pytest.mark.usefixtures("can_park")
 def test_park_and_resume_give_identical_results(server, notebook, show):
-    parked = server.do(ready_for(server, "park"), "park")
+    parked = server.do(ready_for(server, "park"), "park", method="driver")
 
     show(parked, nvidia_smi.run())
     assert parked["freed_bytes"] >= WEIGHTS_BYTES

@@ -63,12 +63,13 @@ def test_the_idle_policy_tries_once_where_it_cannot_help(hub, notebook):
     before = len(owner.journal())
 
     def releases():
-        return [entry for entry in owner.journal()[before:] if entry["action"] == "release"]
+        done = (entry for entry in owner.journal()[before:] if entry["action"] == "release")
+        return [entry for entry in done if entry["actor"] != hub.names["admin"]]
 
     hub.ask_without_server("bystander", owner.holder(kind="kernel")["usage"][0]["gpu"])
     eventually(releases)
     for _ in range(2):  # Each takes a report, and with it a look at the open request.
-        hub.demand("owner", owner.holder(kind="kernel")["usage"][0]["gpu"], "park")
+        hub.demand("owner", owner.holder(kind="kernel")["usage"][0]["gpu"], "release")
         eventually(lambda: "None yet" not in hub.table("requests")[0])
 
     assert len(releases()) == 1

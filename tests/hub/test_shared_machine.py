@@ -7,6 +7,7 @@ import psutil
 import pytest
 import requests
 from support.cells import CONTEXT
+from support.parking import IMMOVABLE
 from support.waiting import eventually
 
 from hub import stories
@@ -117,20 +118,34 @@ def test_the_admins_release_is_carried_out_and_journaled(hub, owner, held):
     assert not owner.get("requests")["incoming"]
 
 
-def test_the_admins_park_obeys_the_servers_rules(hub, owner, notebook, held):
-    gpu, simulator = held["usage"][0]["gpu"], hub.nodes["node-1"]
+def test_the_admins_park_moves_tensors_with_no_setting(hub, owner, notebook, held):
+    eventually(lambda: 'value="park"' in hub.service("admin", "GET", "admin").text)
+
+    hub.demand("owner", held["usage"][0]["gpu"], "park")
+
+    assert owner.holder(kind="kernel", state="parked")["kernel"]["parked_by"] == "tensors"
+    notebook.run("pass")
+
+
+def test_the_admins_park_uses_the_driver_only_with_consent(hub, owner, notebook, held):
+    gpu = held["usage"][0]["gpu"]
+    notebook.run(IMMOVABLE)
+    owner.holder(kind="kernel", state="idle", where=lambda h: "park" not in h["actions"])
+    eventually(lambda: "Nothing here can be parked" in hub.table("users")[0])
+    assert 'value="park"' not in hub.service("admin", "GET", "admin").text
 
     hub.demand("owner", gpu, "park")
-    eventually(lambda: "has parking turned off" in hub.service("admin", "GET", "admin").text)
-    assert simulator.used_bytes() == HELD
+    eventually(lambda: "has not allowed the kind of parking" in hub.table("users")[0])
+    assert hub.nodes["node-1"].used_bytes() >= HELD
 
     owner.request("PATCH", "preferences", {"allow_park": True})
     owner.holder(kind="kernel", where=lambda holder: "park" in holder["actions"])
     hub.demand("owner", gpu, "park")
-    owner.holder(kind="kernel", state="parked")
+    assert owner.holder(kind="kernel", state="parked")["kernel"]["parked_by"] == "driver"
     eventually(lambda: hub.metric("user_bytes", "owner") is None)
     assert notebook.value("torch.cuda.is_available()")
     owner.request("PATCH", "preferences", {"allow_park": False})
+    notebook.restart()
 
 
 def test_the_admins_requests_leave_a_pinned_notebook_alone(hub, notebook, held):

@@ -3,7 +3,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 from support.cells import CONTEXT, hold, take
-from support.parking import store_proof
+from support.parking import IMMOVABLE, store_proof
 from support.waiting import eventually
 
 from jupyter_gpu_guard.actions.request import ActionRequest, check
@@ -178,19 +178,28 @@ def test_a_dry_run_only_says_what_would_happen(with_policy):
     notebook.run("model")
 
 
-def test_on_a_hub_automatic_parking_waits_for_the_owner_s_consent(with_policy, tmp_path):
+def test_it_moves_tensors_unasked_and_uses_the_driver_only_with_the_owner_s_consent(
+    with_policy, tmp_path
+):
     store_proof(tmp_path / "home")
+    # On a Hub the setting is the admin's word, and not the owner's.
     server = with_policy(
         "park", "idle_grace=0", "allow_park=True", env={"JUPYTERHUB_USER": "owner"}
     )
-    notebook = server.notebook("A.ipynb")
-    notebook.run(hold(1))
+    plain = server.notebook("A.ipynb")
+    plain.run(hold(1))
+    assert server.holder("A.ipynb", state="parked")["kernel"]["parked_by"] == "tensors"
+    assert not server.get("preferences")["idle_policy"]["needs_consent"]
+
+    server.notebook("B.ipynb").run(f"{hold(1)}\n{IMMOVABLE}")
+    assert eventually(lambda: journal_of(server, "B.ipynb")) == [("notify", "notice")]
+    assert "needs your consent" in server.journal()[-1]["message"]
     assert server.get("preferences")["idle_policy"]["needs_consent"]
-    assert eventually(lambda: journal_of(server, "A.ipynb")) == [("notify", "notice")]
 
     server.request("PATCH", "preferences", {"allow_park": True})
-    server.holder("A.ipynb", state="parked")
-    notebook.run("model")
+    assert server.holder("B.ipynb", state="parked")["kernel"]["parked_by"] == "driver"
+    plain.run("model")
+    assert server.holder("A.ipynb", state="parked")["kernel"]["parked_by"] == "tensors"
 
 
 def test_background_gpu_work_counts_as_activity_when_the_admin_says_so(start_server, simulator):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.cells import hold, take
-from support.parking import parkable, parked, store_proof
+from support.parking import parkable, parked_by_driver, store_proof
 from support.waiting import eventually
 
 from jupyter_gpu_guard.units import GIB, MIB
@@ -22,7 +22,7 @@ def records(server):
 def test_a_driver_that_will_not_say_a_kernels_state_leaves_it_running(server):
     notebook, holder = parkable(server, "A.ipynb", 2)
     server.simulator.fail_step("get_state")
-    assert "was not parked" in server.act(holder, "park").json()["message"]
+    assert "was not parked" in server.act(holder, "park", method="driver").json()["message"]
     assert notebook.run(CHECK).result == "7"
     eventually(lambda: not records(server))
 
@@ -33,7 +33,7 @@ def test_parking_is_tried_on_a_test_process_also_on_a_nearly_full_gpu(start_serv
     server.state()
     _, holder = parkable(server, "A.ipynb", 0.01, then=f"{take('x', 1)}; del x")
     assert server.get("preferences")["park_proof"] == "untested"
-    outcome = server.do(holder, "park")
+    outcome = server.do(holder, "park", method="driver")
     assert outcome["message"].startswith("Parked A.ipynb. ")
     assert server.get("preferences")["park_proof"] == "passed"
 
@@ -41,7 +41,7 @@ def test_parking_is_tried_on_a_test_process_also_on_a_nearly_full_gpu(start_serv
 def test_a_cell_that_is_sent_during_a_long_copy_is_not_taken_for_idleness(server, tmp_path):
     notebook, holder = parkable(server, "A.ipynb", 2)
     with ThreadPoolExecutor() as pool, server.simulator.holding_step("checkpoint"):
-        pool.submit(server.act, holder, "park")
+        pool.submit(server.act, holder, "park", method="driver")
         server.holder("A.ipynb", progress="Copying to host RAM")
         cell = notebook.start(
             f"import os, time\nwhile not os.path.exists('{tmp_path}/go'): time.sleep(0.1)"
@@ -62,7 +62,7 @@ async def later():
         await asyncio.sleep(0.2)
     ctypes.CDLL("libcuda.so.1").cuCtxSynchronize()
 task = asyncio.ensure_future(later())"""
-    notebook, _ = parked(server, "A.ipynb", 6, then=task)
+    notebook, _ = parked_by_driver(server, "A.ipynb", 6, then=task)
     server.simulator.occupy(8 * GIB)
     (tmp_path / "go").touch()
     assert "to resume" in eventually(lambda: notebook.info()["waiting"])["summary"]
@@ -80,7 +80,7 @@ def test_using_a_widget_is_activity(server):
 
 def test_a_kernel_that_fills_the_card_beside_a_context_can_return_at_once(server):
     server.simulator.occupy(300 * MIB)
-    notebook, _ = parked(server, "A.ipynb", 10.25)
+    notebook, _ = parked_by_driver(server, "A.ipynb", 10.25)
     assert notebook.run(CHECK).result == "7"
 
 
@@ -100,23 +100,23 @@ pool = functools.cache(lambda: 1); pool()
 sys.modules[{module!r}] = N({content})""")
     row = server.holder("A.ipynb", state="idle", where=lambda h: "park" not in h["actions"])
     assert "managed memory" in row["kernel"]["park_refusal"]
-    assert server.act(holder, "park").json()["reason"] == "unsafe"
+    assert server.act(holder, "park", method="driver").json()["reason"] == "unsafe"
 
 
 def test_nobody_is_blamed_during_a_restore(server):
-    notebook, _ = parked(server, "A.ipynb", 8)
+    notebook, _ = parked_by_driver(server, "A.ipynb", 8)
     _, rival = parkable(server, "B.ipynb", 8)
     cell = notebook.start(CHECK)
     eventually(lambda: notebook.info()["waiting"])
     with server.simulator.holding_step("restore"):
-        server.do(rival, "park")
+        server.do(rival, "park", method="driver")
         server.holder("A.ipynb", progress="Copying back to the GPU")
         assert (notebook.info()["waiting"], server.waiting()) == (None, [])
     assert notebook.wait(cell).result == "7"
 
 
 def test_a_rival_that_asks_nobody_and_takes_granted_room_only_delays_the_restore(server):
-    notebook, _ = parked(server, "A.ipynb", 8)
+    notebook, _ = parked_by_driver(server, "A.ipynb", 8)
     simulator = server.simulator
     asked, restores = simulator.step_calls("get_state"), simulator.step_calls("restore")
     with simulator.holding_step("get_state"):
@@ -135,11 +135,11 @@ def test_a_record_that_cannot_be_written_or_removed_harms_no_kernel(server):
     (directory,) = (server.home / "runtime").glob("gpu-guard-*")
     record = directory / f"parked-{holder['id']}.json"
     record.mkdir()
-    assert server.act(holder, "park").json()["reason"] == "storage"
+    assert server.act(holder, "park", method="driver").json()["reason"] == "storage"
     assert notebook.run(CHECK).result == "7"
 
     record.rmdir()
-    server.do(server.holder("A.ipynb", state="idle"), "park")
+    server.do(server.holder("A.ipynb", state="idle"), "park", method="driver")
     record.unlink()
     record.mkdir()
     assert notebook.run(CHECK).result == "7"
@@ -180,7 +180,7 @@ def test_the_next_server_removes_the_records_of_kernels_that_have_died(
 ):
     store_proof(tmp_path / "home")
     server = start_server(simulator, "--GpuGuard.allow_park=True")
-    parked(server, "A.ipynb", 1)
+    parked_by_driver(server, "A.ipynb", 1)
     server.stop()
     assert records(server)
     start_server(simulator).state()

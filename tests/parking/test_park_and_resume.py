@@ -2,7 +2,7 @@ import json
 
 import pytest
 from support.cells import CONTEXT, take
-from support.parking import parkable, parked, store_proof
+from support.parking import parkable, parked_by_driver, store_proof
 from support.waiting import eventually
 
 from jupyter_gpu_guard.units import GIB, MIB
@@ -12,7 +12,7 @@ CHECK = "runs.append(1); (model[0:1].item(), len(runs))"
 
 def test_a_waiting_cell_names_who_is_in_the_way_and_runs_once_when_there_is_room(server):
     first, holder = parkable(server, "A.ipynb", 8, then=f"{take('x', 1)}; del x")
-    outcome = server.do(holder, "park")
+    outcome = server.do(holder, "park", method="driver")
     assert outcome == {
         "freed_bytes": 9 * GIB + CONTEXT,
         "message": "Parked A.ipynb. That freed 9.3 GiB.",
@@ -30,7 +30,7 @@ def test_a_waiting_cell_names_who_is_in_the_way_and_runs_once_when_there_is_room
     assert "B.ipynb holds 9.3 of 11 GiB" in waiting["summary"]
     assert waiting["remedies"][0]["kind"] == "park"
 
-    server.do(rival, "park")
+    server.do(rival, "park", method="driver")
     assert first.wait(cell).result == "(7, 1)"
     assert first.info()["waiting"] is None
     assert server.holder("B.ipynb")["state"] == "parked"
@@ -39,7 +39,7 @@ def test_a_waiting_cell_names_who_is_in_the_way_and_runs_once_when_there_is_room
 
 
 def test_an_interrupt_ends_the_wait_and_leaves_the_kernel_parked_and_whole(server):
-    notebook, holder = parked(server, "A.ipynb", 8)
+    notebook, holder = parked_by_driver(server, "A.ipynb", 8)
     server.simulator.occupy(5 * GIB)
     cell = notebook.start(CHECK)
     eventually(lambda: notebook.info()["waiting"])
@@ -59,7 +59,7 @@ def test_an_interrupt_ends_the_wait_and_leaves_the_kernel_parked_and_whole(serve
 
 def test_a_kernel_that_blocks_in_the_driver_with_the_gil_is_resumed(server, tmp_path):
     trigger = tmp_path / "go"
-    notebook, holder = parked(
+    notebook, holder = parked_by_driver(
         server,
         "A.ipynb",
         2,
@@ -78,7 +78,7 @@ threading.Thread(target=block).start()""",
 
 @pytest.mark.parametrize("action", ["restart", "shutdown"])
 def test_a_parked_kernel_can_be_restarted_or_shut_down(server, action):
-    _, holder = parked(server, "A.ipynb", 2)
+    _, holder = parked_by_driver(server, "A.ipynb", 2)
     (record,) = (server.home / "runtime").glob("*/parked-*.json")
     assert json.loads(record.read_text())["version"] == 1
     assert record.stat().st_mode & 0o077 == 0
@@ -92,12 +92,12 @@ def test_a_parked_kernel_can_be_restarted_or_shut_down(server, action):
 def test_a_failed_checkpoint_is_rolled_back_and_a_failed_restore_is_told(server):
     notebook, holder = parkable(server, "A.ipynb", 2)
     server.simulator.fail_step("checkpoint", 801)
-    assert "was not parked" in server.act(holder, "park").json()["message"]
+    assert "was not parked" in server.act(holder, "park", method="driver").json()["message"]
     assert notebook.run(CHECK).result == "(7, 1)"
     assert not list((server.home / "runtime").glob("*/parked-*"))
 
     server.simulator.recover()
-    server.do(server.holder("A.ipynb", state="idle"), "park")
+    server.do(server.holder("A.ipynb", state="idle"), "park", method="driver")
     server.simulator.fail_step("restore")
     restores = server.simulator.step_calls("restore")
     notebook.start(CHECK)
@@ -114,7 +114,7 @@ def test_an_overdue_copy_is_reported_and_left_to_finish(start_server, simulator)
     server = start_server(simulator, "--GpuGuard.allow_park=True", "--GpuGuard.action_timeout=1")
     notebook, holder = parkable(server, "A.ipynb", 0.5)
     with simulator.holding_step("checkpoint"):
-        assert server.act(holder, "park").json()["reason"] == "overdue"
+        assert server.act(holder, "park", method="driver").json()["reason"] == "overdue"
         eventually(lambda: simulator.step_calls("checkpoint"))
         assert server.holder("A.ipynb", actions=[])["progress"]
         assert server.act(holder, "release").json()["reason"] == "in_progress"
@@ -127,7 +127,10 @@ def test_an_overdue_copy_is_reported_and_left_to_finish(start_server, simulator)
 def test_two_servers_never_restore_into_the_same_room(start_server, simulator, tmp_path):
     store_proof(tmp_path / "home")
     server, other = (start_server(simulator, "--GpuGuard.allow_park=True") for _ in range(2))
-    (first, a), (second, b) = parked(server, "A.ipynb", 7), parked(other, "B.ipynb", 7)
+    (first, a), (second, b) = (
+        parked_by_driver(server, "A.ipynb", 7),
+        parked_by_driver(other, "B.ipynb", 7),
+    )
     server.simulator.slow_step("restore", 1)
     for notebook in (first, second):
         notebook.start(CHECK)

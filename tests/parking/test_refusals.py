@@ -91,7 +91,7 @@ def test_a_gpu_that_fills_during_the_proof_leaves_parking_untested(start_server,
     assert simulator.step_calls("restore") == 0
 
     simulator.vacate()
-    server.do(parkable(server, "A.ipynb", 1)[1], "park")
+    server.do(parkable(server, "A.ipynb", 1)[1], "park", method="driver")
     assert server.get("preferences")["park_proof"] == "passed"
 
 
@@ -108,7 +108,7 @@ def test_a_hazard_in_the_kernel_is_refused_before_anything_is_locked(server):
     locks = server.simulator.step_calls("lock")
     managed = "import cupy; cupy.cuda.set_allocator(cupy.cuda.malloc_managed)"
     notebook, holder = parkable(server, "A.ipynb", 1, then=managed)
-    refusal = server.act(holder, "park").json()
+    refusal = server.act(holder, "park", method="driver").json()
     assert (refusal["reason"], "managed memory" in refusal["message"]) == ("unsafe", True)
     assert server.simulator.step_calls("lock") == locks
     assert notebook.run("model[0:1].item()").result == "7"
@@ -118,5 +118,5 @@ def test_more_than_the_host_s_ram_is_refused_and_the_kernel_goes_on(start_server
     simulator = Simulator(tmp_path / "huge", gpu_bytes=[10_000 * GIB])
     server = start_server(simulator, "--GpuGuard.allow_park=True")
     notebook, holder = parkable(server, "A.ipynb", 9_000)
-    assert server.act(holder, "park").json()["reason"] == "no_host_memory"
+    assert server.act(holder, "park", method="driver").json()["reason"] == "no_host_memory"
     assert notebook.run("model[0:1].item()").result == "7"

@@ -1,6 +1,7 @@
 import pytest
 from diagnosis.machines import NOW, gib, kernel, kinds, machine
 
+from jupyter_gpu_guard.model import FrameworkMemory, GpuMemory, Job, KernelTraits, Usage
 from jupyter_gpu_guard.room.remedies import remedies_for_room
 from jupyter_gpu_guard.room.wording import describe_holder
 
@@ -23,6 +24,51 @@ def test_only_what_would_help_is_offered_gentlest_first(rival, expected):
     state = machine(rival)
     remedies = remedies_for_room(state, state.gpus[0], gib(8), "mine", state.gpus)
     assert [remedy.kind for remedy in remedies] == expected
+
+
+def parkable(name, size, movable=0, **traits):
+    """A kernel of which that much would be freed by moving tensors."""
+    memory = FrameworkMemory(("pytorch",), by_gpu=(GpuMemory("GPU-0", 0, 0, 0, gib(movable)),))
+    methods = ("tensors",) if movable else ()
+    return kernel(
+        name,
+        size,
+        memory=memory,
+        reach=("agent",),
+        actions=("park", "restart") if movable else ("restart",),
+        kernel=KernelTraits(park_methods=methods, **{"needs_park_consent": True} | traits),
+    )
+
+
+@pytest.mark.parametrize(
+    ("rivals", "expected"),
+    [
+        ([parkable("a", 22, movable=21)], ["Park a.ipynb"]),
+        ([parkable("a", 22)], ["Park a.ipynb with the driver"]),
+        ([parkable("a", 22, movable=1)], ["Park a.ipynb with the driver"]),
+        ([parkable("a", 22, needs_park_consent=False)], []),
+        (
+            [parkable("a", 12), parkable("b", 10, 9)],
+            ["Park b.ipynb", "Park a.ipynb with the driver"],
+        ),
+        (
+            [parkable("a", 11, 4), parkable("b", 11, 4)],
+            ["Park a.ipynb, park b.ipynb", *(f"Park {n}.ipynb with the driver" for n in "ab")],
+        ),
+    ],
+)
+def test_the_driver_is_offered_last_and_only_where_tensors_would_not_do(rivals, expected):
+    state = machine(*rivals)
+    remedies = remedies_for_room(state, state.gpus[0], gib(8), "mine")
+    assert [remedy.label for remedy in remedies if remedy.kind == "park"] == expected
+
+
+@pytest.mark.parametrize(("in_job", "pids"), [(9, (7,)), (1, ())])
+def test_an_outside_kernel_is_ended_only_where_its_job_is_not_enough(in_job, pids):
+    job = Job(7, "job.py", (Usage("GPU-0", gib(in_job)),))
+    state = machine(kernel("a", 22, kind="process", actions=("end",), jobs=(job,)))
+    (remedy,) = remedies_for_room(state, state.gpus[0], gib(8), "mine")
+    assert (remedy.kind, remedy.pids) == ("end", pids)
 
 
 def test_what_is_enough_only_together_is_one_remedy():

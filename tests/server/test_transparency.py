@@ -98,7 +98,7 @@ def test_a_kernel_behaves_as_it_does_without_the_extension(servers, version, tur
         holder = guarded.holder(label, lambda holder: "park" in holder["actions"])
         assert guarded.get(f"holders/{holder['id']}")["variables"][0]["name"] == "model"
         guarded.do(holder, "release")
-        assert guarded.do(holder, "park")["freed_bytes"] == GIB + CONTEXT
+        assert guarded.do(holder, "park", method="driver")["freed_bytes"] == GIB + CONTEXT
         guarded.do(holder, "resume")
 
     def visit_unsupported():

@@ -3,6 +3,9 @@ import json
 from .cells import hold
 from .waiting import eventually
 
+#: After this, only the driver can park the kernel: CuPy could have borrowed an address.
+IMMOVABLE = "import cupy; borrowed = cupy.zeros(2**20)"
+
 
 def store_proof(home, sizes=("11 GiB",)):
     """Spare this user's servers the proof, as if an earlier one had made it on these GPUs."""
@@ -26,7 +29,11 @@ def parkable(server, path, gib, then="pass"):
     return notebook, server.holder(path, where=lambda holder: "park" in holder["actions"])
 
 
-def parked(server, path, gib, then="pass"):
+def parked(server, path, gib, then="pass", **body):
     notebook, holder = parkable(server, path, gib, then)
-    server.do(holder, "park")
+    server.do(holder, "park", **body)
     return notebook, holder
+
+
+def parked_by_driver(server, path, gib, then="pass"):
+    return parked(server, path, gib, then, method="driver")

@@ -7,7 +7,7 @@ import machines
 import pytest
 from machines.story import install_kernel
 from support.cells import hold, take
-from support.parking import parked
+from support.parking import parked_by_driver
 from support.waiting import eventually
 
 from jupyter_gpu_guard.units import GIB
@@ -128,7 +128,7 @@ def test_a_wait_does_not_outlive_its_kernel(server):
 
 
 def test_a_parked_kernel_resumes_and_then_waits_for_its_cell(server):
-    waiter, _ = parked(server, "B.ipynb", 2)
+    waiter, _ = parked_by_driver(server, "B.ipynb", 2)
     server.simulator.occupy(6 * GIB)
     cell = waiter.start_when_free(5, "model[0:1].item()")
     server.holder("B.ipynb", state="idle")

@@ -84,7 +84,9 @@ class Story:
 
     def park(self, subject):
         self.server.state()
-        self.calls.append(self.pool.submit(self.server.act, subject.holder, "park"))
+        self.calls.append(
+            self.pool.submit(self.server.act, subject.holder, "park", method="driver")
+        )
         if self.chance.random() < 0.7:
             self.calls[-1].result()
 
@@ -160,7 +162,9 @@ def test_interleavings(start_server, simulator, tmp_path, seed):
     with ExitStack() as cleanup:
         story = Story(*servers, random.Random(seed), cleanup)
         for subject in story.subjects:
-            eventually(lambda subject=subject: story.server.act(subject.holder, "park").ok)
+            eventually(
+                lambda subject=subject: story.server.act(subject.holder, "park", method="driver").ok
+            )
         story.tell()
 
     for subject in story.subjects:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from datetime import datetime, timezone
 
+from ...allowed import as_unasked
 from ...guard import Guard
 from ...model import State
 from ..messages import MAX_GPUS, MAX_HOLDINGS, MAX_PIDS, GpuReport, Holding, Report
@@ -46,6 +47,7 @@ def holdings_of(state: State) -> tuple[Holding, ...]:
             idle_since=holder.idle_since,
             pids=holder.pids[:MAX_PIDS],
             is_kernel=holder.kernel is not None,
+            can_park=holder.kernel is not None and "park" in as_unasked(holder).actions,
         )
         for holder in state.holders
         if holder.kind not in ("other_user", "desktop")

@@ -164,4 +164,5 @@ def _share(gpu: str, holdings: list[Holding]) -> Share:
         idle_bytes=sum(holding.bytes or 0 for holding in idle),
         idle_since=mostly_idle_since((h.idle_since, h.bytes or 0) for h in idle),
         pids=tuple(pid for holding in holdings for pid in holding.pids)[:MAX_PIDS],
+        can_park=any(holding.can_park for holding in idle),
     )

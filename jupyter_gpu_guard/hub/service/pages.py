@@ -246,6 +246,11 @@ class AdminHandler(AdminOnlyHandler):
             nodes=nodes[:MAX_NODES],
             node_count=len(nodes),
             requests=requests[::-1][:MAX_REQUESTS],
+            refused={
+                key: request
+                for key, request in {(r.owner, r.gpus[0]): r for r in requests if r.relief}.items()
+                if request.answer and request.answer.reason
+            },
             pending={(r.owner, r.gpus[0]) for r in requests if r.relief and not r.answer},
             sort=sort,
             reverse=reverse,
