@@ -5,27 +5,43 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+from ..agent import cgroups
 from ..units import GIB
 
-CGROUP_ROOT = Path("/sys/fs/cgroup")
-OWN_CGROUPS = Path("/proc/self/cgroup")
 SHARED_MEMORY = Path("/dev/shm")
 
-# Limit, usage, the reclaimable part's key in memory.stat, and the file that counts kills.
-_V1 = (
-    "memory.limit_in_bytes",
-    "memory.usage_in_bytes",
-    "total_inactive_file",
-    "memory.oom_control",
-)
-_V2 = ("memory.max", "memory.current", "inactive_file", "memory.events")
+
+class _CgroupFiles(NamedTuple):
+    limit: str
+    usage: str
+    kills: str
+    #: The keys in ``memory.stat`` of what is given up on demand. Files that were read twice are
+    #: "active", and are given up too. Shared memory is on neither list.
+    reclaimable: tuple[str, ...]
+
+
+_FILES_BY_VERSION = {
+    1: _CgroupFiles(
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "memory.oom_control",
+        ("total_inactive_file", "total_active_file"),
+    ),
+    2: _CgroupFiles(
+        "memory.max",
+        "memory.current",
+        "memory.events",
+        ("inactive_file", "active_file", "slab_reclaimable"),
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -48,36 +64,27 @@ class HostMemory:
         return self.available_bytes - GIB
 
 
-def host_memory(root: Path = CGROUP_ROOT, membership: Path = OWN_CGROUPS) -> HostMemory:
+def host_memory(root: Path = cgroups.ROOT, membership: Path = cgroups.MEMBERSHIP) -> HostMemory:
+    """Read how much RAM there is now."""
     ram = psutil.virtual_memory()
     if sys.platform == "win32":
         return HostMemory(ram.total, ram.available)
     total, available, kills = ram.total, ram.available, None
-    for group, (limit_file, usage_file, reclaimable, events_file) in _cgroups(root, membership):
+    for group, version in cgroups.own_groups("memory", root, membership):
+        files = _FILES_BY_VERSION[version]
         with suppress(OSError, KeyError):
-            kills = _counters(group / events_file)["oom_kill"] if kills is None else kills
+            kills = _counters(group / files.kills)["oom_kill"] if kills is None else kills
         # An unlimited group's file says "max", and the root has none.
-        with suppress(OSError, KeyError, ValueError):
-            limit = int((group / limit_file).read_text())
-            used = int((group / usage_file).read_text())
-            used -= _counters(group / "memory.stat")[reclaimable]
+        with suppress(OSError, ValueError):
+            limit = int((group / files.limit).read_text())
+            used = int((group / files.usage).read_text())
+            counters = _counters(group / "memory.stat")
+            used -= sum(counters.get(key, 0) for key in files.reclaimable)
             total, available = min(total, limit), min(available, max(limit - used, 0))
     shm = shutil.disk_usage(SHARED_MEMORY) if SHARED_MEMORY.is_dir() else None
     shm_total, shm_free = (shm.total, shm.free) if shm else (None, None)
     cached = max(ram.available - ram.free, 0)
     return HostMemory(total, available, kills, shm_total, shm_free, ram.free, cached)
-
-
-def _cgroups(root: Path, membership: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
-    """This process's memory cgroup, then its ancestors, whose limits bind it too."""
-    if not membership.exists():
-        return
-    for line in membership.read_text().splitlines():
-        _, controllers, name = line.split(":", 2)
-        if controllers in ("", "memory"):
-            group = Path(name.lstrip("/"))
-            for level in (group, *group.parents):
-                yield root / controllers / level, _V1 if controllers else _V2
 
 
 def _counters(path: Path) -> dict[str, int]:

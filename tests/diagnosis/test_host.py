@@ -14,7 +14,7 @@ from jupyter_gpu_guard.diagnosis.host import host_memory, unwritable_cache
                 "job/memory.max": "1000",
                 "job/memory.current": "900",
                 "job/memory.events": "oom_kill 7",
-                "job/memory.stat": "inactive_file 300",
+                "job/memory.stat": "inactive_file 50\nactive_file 200\nslab_reclaimable 50",
             },
         ),
         (
@@ -23,13 +23,14 @@ from jupyter_gpu_guard.diagnosis.host import host_memory, unwritable_cache
                 "memory/job/memory.limit_in_bytes": "1000",
                 "memory/job/memory.usage_in_bytes": "900",
                 "memory/job/memory.oom_control": "under_oom 0\noom_kill 2",
-                "memory/job/memory.stat": "total_inactive_file 300",
+                "memory/job/memory.stat": "total_inactive_file 50\ntotal_active_file 250",
             },
         ),
     ],
     ids=["v2", "v1"],
 )
 def test_a_cgroup_limits_ram_and_counts_kills(tmp_path, membership, files):
+    """Cached files count as available, also the active ones of a data set that was read twice."""
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
