@@ -238,6 +238,30 @@ static void **driver_table(void) {
     return table;
 }
 
+#ifdef __aarch64__
+enum { CALLED_THROUGH_PLT = R_AARCH64_JUMP_SLOT, CALLED_THROUGH_GOT = R_AARCH64_GLOB_DAT };
+#else
+enum { CALLED_THROUGH_PLT = R_X86_64_JUMP_SLOT, CALLED_THROUGH_GOT = R_X86_64_GLOB_DAT };
+#endif
+
+/* Redirect the import slots in one table of relocations. `tags` are the library's dynamic ones. */
+static void redirect_imports(size_t base, const size_t *tags, int table_tag, int size_tag) {
+    ElfW(Rela) *slots = (void *)tags[table_tag];
+    for (size_t i = 0; i < tags[size_tag] / sizeof *slots; i++) {
+        int type = ELF64_R_TYPE(slots[i].r_info);
+        if (type != CALLED_THROUGH_PLT && type != CALLED_THROUGH_GOT) continue;
+        ElfW(Sym) *symbol = (ElfW(Sym) *)tags[DT_SYMTAB] + ELF64_R_SYM(slots[i].r_info);
+        const char *name = (char *)tags[DT_STRTAB] + symbol->st_name;
+        void **place = (void **)(base + slots[i].r_offset);
+        if (!strcmp(name, "cudaMalloc"))
+            redirect(&malloc_slot, place, allocate);
+        else if (!fnmatch("_ZN3c10*AllocatorConfig24roundup_power2_divisionsEm", name, 0))
+            redirect(&rounding_slot, place, divisions_for);
+        else if (!strcmp(name, "_ZN3c104cuda9DriverAPI3getEv"))
+            redirect(&table_slot, place, driver_table);
+    }
+}
+
 /* Whether PyTorch's allocations will wait. It has to be loaded already. */
 bool attach(void) {
     void *library = dlopen("libc10_cuda.so", RTLD_NOW | RTLD_NOLOAD);
@@ -248,20 +272,10 @@ bool attach(void) {
     for (ElfW(Dyn) *entry = map->l_ld; entry->d_tag; entry++)
         if (entry->d_tag < DT_NUM) tags[entry->d_tag] = entry->d_un.d_val;
     /* Only glibc has turned these offsets into addresses. */
-    if (tags[DT_PLTREL] != DT_RELA || tags[DT_JMPREL] < map->l_addr) return false;
-
-    ElfW(Rela) *slots = (void *)tags[DT_JMPREL];
-    for (size_t i = 0; i < tags[DT_PLTRELSZ] / sizeof *slots; i++) {
-        ElfW(Sym) *symbol = (ElfW(Sym) *)tags[DT_SYMTAB] + ELF64_R_SYM(slots[i].r_info);
-        const char *name = (char *)tags[DT_STRTAB] + symbol->st_name;
-        void **place = (void **)(map->l_addr + slots[i].r_offset);
-        if (!strcmp(name, "cudaMalloc"))
-            redirect(&malloc_slot, place, allocate);
-        else if (!fnmatch("_ZN3c10*AllocatorConfig24roundup_power2_divisionsEm", name, 0))
-            redirect(&rounding_slot, place, divisions_for);
-        else if (!strcmp(name, "_ZN3c104cuda9DriverAPI3getEv"))
-            redirect(&table_slot, place, driver_table);
-    }
+    if (tags[DT_SYMTAB] < map->l_addr) return false;
+    if (tags[DT_PLTREL] == DT_RELA) redirect_imports(map->l_addr, tags, DT_JMPREL, DT_PLTRELSZ);
+    /* A build with -fno-plt, as conda-forge's, has its slots among the other relocations. */
+    redirect_imports(map->l_addr, tags, DT_RELA, DT_RELASZ);
     return malloc_slot.place;
 }
 
