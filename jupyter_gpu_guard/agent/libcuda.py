@@ -8,7 +8,23 @@ import sys
 import uuid
 from contextlib import suppress
 
+from .protocol import RefusedError
+
 NAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
+#: After one of these, each call in that context fails until the process ends.
+_FATAL_ERRORS = {
+    214: "an uncorrectable ECC error",
+    700: "an illegal memory access",
+    702: "a launch that timed out",
+    710: "a device-side assert",
+    714: "a hardware stack error",
+    715: "an illegal instruction",
+    716: "a misaligned address",
+    717: "an access to the wrong address space",
+    718: "an invalid program counter",
+    719: "a launch failure",
+}
 
 _loaded: ctypes.CDLL | None = None
 
@@ -55,17 +71,52 @@ def active_devices() -> dict[int, str | None]:
 
 
 def synchronize() -> None:
-    """Wait for all that is queued on the GPUs that this process uses."""
-    if (library := _library()) is None:
-        return
+    """Wait for all that is queued on the GPUs that this process uses. Refuse if that failed."""
     for ordinal in active_devices():
-        device, context = ctypes.c_int(), ctypes.c_void_p()
-        library.cuDeviceGet(ctypes.byref(device), ordinal)
-        if not library.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
-            library.cuCtxSetCurrent(context)
-            library.cuCtxSynchronize()
-            library.cuCtxSetCurrent(None)
-            library.cuDevicePrimaryCtxRelease_v2(device)
+        if failure := _FATAL_ERRORS.get(_call_on(ordinal, "cuCtxSynchronize")):
+            raise _refusal(failure)
+
+
+def refuse_if_failed() -> None:
+    if failure := fatal_error():
+        raise _refusal(failure)
+
+
+def fatal_error() -> str | None:
+    """Return the error that has ended this process's use of CUDA, if any. It does not wait."""
+    free, total = ctypes.byref(ctypes.c_size_t()), ctypes.byref(ctypes.c_size_t())
+    codes = (_call_on(ordinal, "cuMemGetInfo_v2", free, total) for ordinal in active_devices())
+    return next(filter(None, map(_FATAL_ERRORS.get, codes)), None)
+
+
+def describe_fatal_error(error: str) -> str:
+    return f"CUDA has failed in this kernel, after {error}. Only a restart frees its GPU memory."
+
+
+def _refusal(error: str) -> RefusedError:
+    return RefusedError("cuda_failed", describe_fatal_error(error))
+
+
+def free_bytes(ordinal: int) -> int:
+    """Return what is free on a device on which this process has a context."""
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    _call_on(ordinal, "cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    return free.value
+
+
+def _call_on(ordinal: int, name: str, *arguments: object) -> int:
+    """Call the driver in a context that exists already, and return its error code."""
+    library = _library()
+    assert library
+    device, context, before = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_void_p()
+    library.cuDeviceGet(ctypes.byref(device), ordinal)
+    library.cuCtxGetCurrent(ctypes.byref(before))
+    code: int = library.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+    if not code:
+        code = library.cuCtxSetCurrent(context) or getattr(library, name)(*arguments)
+        library.cuCtxSetCurrent(before)
+        library.cuDevicePrimaryCtxRelease_v2(device)
+    return code
 
 
 def _uuid(library: ctypes.CDLL, device: ctypes.c_int) -> str | None:

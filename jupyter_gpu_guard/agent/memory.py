@@ -56,10 +56,11 @@ def _sum(pools: list[Pool]) -> Content:
     }
 
 
-def drop_plans() -> None:
+def drop_derived(devices: Iterable[int]) -> None:
+    """Let go of FFT plans and cached casts. It runs on the main thread."""
     for framework in loaded_frameworks():
         with suppress(Exception):
-            framework.drop_plans()
+            framework.drop_derived(list(devices))
 
 
 def empty_caches(devices: dict[int, str | None], gpus: Sequence[str] | None) -> list[str]:
@@ -80,6 +81,7 @@ def empty_caches(devices: dict[int, str | None], gpus: Sequence[str] | None) -> 
 
 
 def park_hazards() -> list[str]:
+    libcuda.refuse_if_failed()
     devices = list(libcuda.active_devices())
     hazards = [f"{user} has managed memory." for user in managed_memory_users()]
     for framework in loaded_frameworks() if devices else ():

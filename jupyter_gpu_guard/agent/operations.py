@@ -84,7 +84,10 @@ class Operations:
         is_short = bool(turns and turns.is_short)
         figures = self._park.figures(may_ask=not is_short)
         notebook = dict.get(self._host.shell.user_global_ns, "__vsc_ipynb_file__")
+        may_ask = not (is_short or self._gate.bars_cuda or self._main.runs_user_code)
+        failure = self._cuda.call(libcuda.fatal_error) if may_ask else None
         return {
+            "cuda_failure": failure and libcuda.describe_fatal_error(failure),
             "notebook": notebook if type(notebook) is str else None,
             "figures_are_old": is_short,
             "runs_own_code": bool(turns and turns.runs_own_code()),
@@ -287,12 +290,13 @@ class Operations:
         """Let go of objects, finalize them, and give their memory back to the driver."""
         namespace = self._users_names()
         # Finalizers may call CUDA, so the main thread is asked only once that has answered.
+        self._cuda.call(libcuda.refuse_if_failed)
         devices = self._cuda.call(libcuda.active_devices)
 
         def on_main_thread() -> tuple[Result, Future[list[str]]]:
             result = let_go()
             if devices:
-                memory.drop_plans()
+                memory.drop_derived(devices)
             if collect:
                 namespace.collect_garbage()
             emptying = self._cuda.start(partial(memory.empty_caches, devices, gpus))

@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Callable, Iterator, Sized, TypeVar
 
+from . import libcuda
 from .protocol import RefusedError
 
 Result = TypeVar("Result")
@@ -25,6 +26,7 @@ _PATIENCE_SECONDS = 0.3
 _MAIN_THREAD_SECONDS = 10
 _STUCK_SECONDS = 2
 _CUDA_SECONDS = 3
+_PROBE_SECONDS = 1
 
 
 def in_background(work: Callable[[], Result]) -> Future[Result]:
@@ -140,10 +142,11 @@ def switch_interval(seconds: float) -> Iterator[None]:
 
 
 class CudaCalls:
-    """One at a time, so that a hang costs one thread."""
+    """Runs calls to CUDA under a deadline, one at a time, so that a hang costs two threads."""
 
     def __init__(self) -> None:
         self._turn = threading.Lock()
+        self._probe: Future[int] | None = None
 
     def start(self, work: Callable[[], Result]) -> Future[Result]:
         return in_background(partial(self._in_turn, work))
@@ -151,19 +154,23 @@ class CudaCalls:
     def call(self, work: Callable[[], Result]) -> Result:
         future = self.start(work)
         if not wait([future], _CUDA_SECONDS).done:
-            raise _hung()
+            raise self._overdue()
         return future.result()
 
     def _in_turn(self, work: Callable[[], Result]) -> Result:
         if not self._turn.acquire(timeout=_CUDA_SECONDS):
-            raise _hung()
+            raise self._overdue()
         try:
             return work()
         finally:
             self._turn.release()
 
-
-def _hung() -> RefusedError:
-    return RefusedError(
-        "cuda_hung", "CUDA is not answering in this kernel. If that lasts, only a restart helps."
-    )
+    def _overdue(self) -> RefusedError:
+        """Tell a call that waits for the GPU's queued work from a driver that hangs."""
+        if self._probe is None or self._probe.done():
+            self._probe = in_background(libcuda.device_count)
+        if wait([self._probe], _PROBE_SECONDS).done:
+            working = "The GPU is still working on what this kernel has queued."
+            return RefusedError("busy", f"{working} Try again when it has finished.")
+        hung = "CUDA is not answering in this kernel. If that lasts, only a restart helps."
+        return RefusedError("cuda_hung", hung)

@@ -52,7 +52,8 @@ def _describe(holder: Holder, kernel: Kernel, snapshot: Snapshot) -> Holder:
         # A short cell can have come and gone since the reading.
         holder = replace(holder, idle_since=max(holder.idle_since, cells.last_used))
     children = _children(snapshot, launch)
-    reach: tuple[Reach, ...] = ("agent",) if launch.agent.is_ready else ()
+    cuda_failure = launch.agent.status.get("cuda_failure")
+    reach: tuple[Reach, ...] = ("agent",) if launch.agent.is_ready and not cuda_failure else ()
     return replace(
         holder,
         kind="process" if listing.outside else "kernel",
@@ -69,7 +70,7 @@ def _describe(holder: Holder, kernel: Kernel, snapshot: Snapshot) -> Holder:
             serving=holder.id in snapshot.serving,
             grow_on_demand=GROW_ON_DEMAND.items() <= launch.environment.items(),
             resume_needs=tuple(Usage(*need) for need in launch.resume_needs.items()),
-            tensors_refusal=launch.agent.status.get("tensors_refusal"),
+            tensors_refusal=cuda_failure or launch.agent.status.get("tensors_refusal"),
             parked_by=park.method if park.is_away else None,
             stays=park.stays,
         ),
@@ -85,7 +86,7 @@ def _children(snapshot: Snapshot, launch: Launch) -> tuple[Job, ...]:
 
 def _memory(launch: Launch, state: State, children: Sequence[Job]) -> FrameworkMemory | None:
     status = launch.agent.status
-    if not status or launch.park.is_away:
+    if not status or status["cuda_failure"] or launch.park.is_away:
         return None
     by_gpu = []
     for gpu, device in launch.devices(state.gpus).items():
@@ -121,6 +122,8 @@ def _total(sizes: Iterable[int | None]) -> int | None:
 def _why_release_cannot_help(kernel: Kernel, launch: Launch) -> str | None:
     if not kernel.listing.speaks_python:
         return "Release needs a Python kernel. This one gives its memory back when it restarts."
+    if cuda_failure := launch.agent.status.get("cuda_failure"):
+        return str(cuda_failure)
     if launch.agent.refusal:
         return f"{launch.agent.refusal} This one gives its memory back when it restarts."
     if names := launch.agent.status.get("keeps_memory"):

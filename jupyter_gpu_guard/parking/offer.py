@@ -17,15 +17,19 @@ _NO_AGENT = "Parking needs a Python kernel on this machine."
 def park_refusal(snapshot: Snapshot, holder: Holder, proofs: Proofs) -> str | None:
     state = snapshot.state
     gpus = (gpu for gpu in state.gpus if holder.is_on(gpu.uuid))
-    no_agent = None if holder.memory else _NO_AGENT
     unsafe = why_unsafe(state, holder, linux=snapshot.is_linux)
-    return unsafe or proofs.failure(state, gpus) or no_agent
+    return unsafe or proofs.failure(state, gpus) or _why_no_figures(holder)
+
+
+def _why_no_figures(holder: Holder) -> str | None:
+    """Say why the kernel has not described its memory: it has no agent, or CUDA has failed."""
+    return None if holder.memory else (holder.kernel and holder.kernel.tensors_refusal) or _NO_AGENT
 
 
 def _tensors_refusal(state: State, holder: Holder) -> str | None:
     gpus = [gpu for gpu in state.gpus if holder.is_on(gpu.uuid)]
     if holder.memory is None or holder.kernel is None:
-        return _NO_AGENT
+        return _why_no_figures(holder)
     if any(gpu.unified for gpu in gpus):
         return UNIFIED
     if any(gpu.exclusive for gpu in gpus):

@@ -216,11 +216,15 @@ class Simulator:
         """Make the next kernel fail on the GPU, which ruins the context that launched it."""
         self._machine.launch_error = code
 
+    def spoil_copies(self, from_bytes: int) -> None:
+        """Make the driver's own copy calls leave out the last byte of a copy that is so large."""
+        self._machine.spoils_from_bytes = from_bytes
+
     def recover(self) -> None:
         """Undo every fault and delay."""
         machine = self._machine
         machine.error = machine.delay_ms = machine.hangs = machine.crashes = 0
-        machine.torn_readings = machine.launch_error = 0
+        machine.torn_readings = machine.launch_error = machine.spoils_from_bytes = 0
         machine.step_error[:] = machine.step_delay_ms[:] = [0] * len(layout.STEPS)
         for device in machine.devices:
             device.error = 0

@@ -40,7 +40,7 @@ class Machine(Structure):
     _fields_ = (
         *_fields(c_int32, "layout_version driver_version unified wddm first_host_pid"),
         *_fields(c_int32, "error delay_ms hangs crashes torn_readings cuda_hangs lacks_lists"),
-        *_fields(c_int32, "launch_ms launch_error"),
+        *_fields(c_int32, "launch_ms launch_error spoils_from_bytes"),
         *_fields(c_int32 * len(STEPS), "step_error step_delay_ms step_held step_calls"),
         *_fields(c_int32, "device_count client_count entry_count"),
         ("nvml_calls", c_int64),

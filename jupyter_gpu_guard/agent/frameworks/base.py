@@ -81,8 +81,11 @@ class Framework(ABC):
     def saved_buffers(self, node: Any) -> Iterable[Buffer]:
         return ()
 
-    def drop_plans(self) -> None:  # noqa: B027
-        """Let go of work areas that the framework caches for the calling thread."""
+    def drop_derived(self, devices: list[int]) -> None:  # noqa: B027
+        """Let go of what the framework makes again on demand, such as FFT plans.
+
+        It runs on the main thread, since some of that is kept for each thread.
+        """
 
     def empty_caches(self, devices: list[int]) -> bool:
         """Give unused memory back to the driver. Return whether there was a cache to empty."""

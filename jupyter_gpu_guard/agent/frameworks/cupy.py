@@ -42,7 +42,7 @@ class CuPy(Framework):
                 _after_emptying[id(pool), device] = pool.used_bytes(), pool.free_bytes()
         return bool(used)
 
-    def drop_plans(self) -> None:
+    def drop_derived(self, devices: list[int]) -> None:
         if plans := sys.modules.get("cupy.fft._cache"):
             plans.clear_plan_cache()
 

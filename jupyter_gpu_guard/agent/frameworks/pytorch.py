@@ -47,6 +47,26 @@ class PyTorch(Framework):
                 self.module.cuda.empty_cache()
         return bool(used)
 
+    def drop_derived(self, devices: list[int]) -> None:
+        torch = self.module
+        if not torch.cuda.is_initialized():
+            return
+        plans = torch.backends.cuda.cufft_plan_cache
+        with_plans = [device for device in devices if plans[device].size]
+        # Casts are kept until the outermost autocast ends, which one entered by hand never does.
+        has_casts = torch.is_autocast_enabled()
+        if not (with_plans or has_casts) or self._has_graph_memory():
+            return
+        if has_casts:
+            torch.clear_autocast_cache()
+        for device in with_plans:
+            with torch.cuda.device(device):
+                plans[device].clear()
+
+    def _has_graph_memory(self) -> bool:
+        """Return whether a CUDA graph has a pool. Its replays need the same plans and casts."""
+        return any(any(each["segment_pool_id"]) for each in self.module.cuda.memory_snapshot())
+
     def array_types(self) -> Iterable[type]:
         return [self.module.Tensor, getattr(self.module, "UntypedStorage", self.module.Tensor)]
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import os
 import sys
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
@@ -16,14 +15,15 @@ from functools import partial
 from typing import Any, Iterable, Iterator, NamedTuple
 
 from .. import libcuda
+from ..cgroups import usable_cpus
 from ..threads import in_background
 
-_CHUNK_BYTES = 2**20 * 2
+CHUNK_BYTES = 2**20 * 2
 _MOST_LANES = 8
 #: From this size on, whole pages waste little.
 _MAPPED_BYTES = 2**16
 _PORTABLE = 1
-_ZEROS = bytes(_CHUNK_BYTES)
+_ZEROS = bytes(CHUNK_BYTES)
 _MEMMOVE = ctypes.cast(ctypes.memmove, c_void_p).value or 0
 
 
@@ -55,9 +55,10 @@ class Copier(ExitStack):
         self._driver = (ctypes.PyDLL if keeps_gil else ctypes.CDLL)(libcuda.NAME)
         prototype = ctypes.PYFUNCTYPE if keeps_gil else ctypes.CFUNCTYPE
         self._memmove = prototype(c_void_p, c_void_p, c_void_p, c_size_t)(_MEMMOVE)
-        self._lanes = 1 if keeps_gil else min(os.cpu_count() or 1, _MOST_LANES)
+        self._lanes = 1 if keeps_gil else min(usable_cpus(), _MOST_LANES)
         self._contexts = {ordinal: c_void_p() for ordinal in ordinals}
-        self._pinned = c_void_p()
+        self._staging = 0
+        self._pageable: Any = None
 
     def __enter__(self) -> Copier:
         with ExitStack() as undo:
@@ -68,17 +69,25 @@ class Copier(ExitStack):
                 self._call("cuDevicePrimaryCtxRetain", byref(context), device)
                 undo.callback(self._driver.cuDevicePrimaryCtxRelease_v2, device)
                 self._call("cuCtxSetCurrent", context)
-            size = c_size_t(self._lanes * _CHUNK_BYTES)
-            self._call("cuMemHostAlloc", byref(self._pinned), size, _PORTABLE)
-            undo.callback(self._driver.cuMemFreeHost, self._pinned)
+            self._staging = self._staging_buffer(undo)
             self.push(undo.pop_all())
         return self
+
+    def _staging_buffer(self, undo: ExitStack) -> int:
+        """Return the address of a chunk of host memory for each lane."""
+        size, pinned = self._lanes * CHUNK_BYTES, c_void_p()
+        if self._driver.cuMemHostAlloc(byref(pinned), c_size_t(size), _PORTABLE):
+            # Pinning takes a little GPU memory, and a full GPU is when a park is wanted most.
+            self._pageable = ctypes.c_char.from_buffer(host_buffer(size))
+            return ctypes.addressof(self._pageable)
+        undo.callback(self._driver.cuMemFreeHost, pinned)
+        return pinned.value or 0
 
     def copy(self, spans: Iterable[Span], *, to_host: bool) -> None:
         """After all that is queued on those GPUs. Zeros are not copied, so they take no RAM."""
         chunks = iter(list(_chunks(spans)))
         first, *others = (
-            partial(self._drain, chunks, (self._pinned.value or 0) + lane * _CHUNK_BYTES, to_host)
+            partial(self._drain, chunks, self._staging + lane * CHUNK_BYTES, to_host)
             for lane in range(self._lanes)
         )
         self._synchronize()
@@ -91,21 +100,21 @@ class Copier(ExitStack):
             lane.result()
         self._synchronize()
 
-    def _drain(self, chunks: Iterator[Span], pinned: int, to_host: bool) -> None:
+    def _drain(self, chunks: Iterator[Span], staging: int, to_host: bool) -> None:
         current = None
         for ordinal, on_gpu, on_host, size in chunks:
             if ordinal != current:
                 self._call("cuCtxSetCurrent", self._contexts[ordinal])
                 current = ordinal
             if to_host:
-                self._call("cuMemcpyDtoH_v2", c_void_p(pinned), c_uint64(on_gpu), c_size_t(size))
-                if not _is_zero(pinned, size):
-                    self._memmove(on_host, pinned, size)
+                self._call("cuMemcpyDtoH_v2", c_void_p(staging), c_uint64(on_gpu), c_size_t(size))
+                if not _is_zero(staging, size):
+                    self._memmove(on_host, staging, size)
             elif _is_zero(on_host, size):
                 self._call("cuMemsetD8_v2", c_uint64(on_gpu), 0, c_size_t(size))
             else:
-                self._memmove(pinned, on_host, size)
-                self._call("cuMemcpyHtoD_v2", c_uint64(on_gpu), c_void_p(pinned), c_size_t(size))
+                self._memmove(staging, on_host, size)
+                self._call("cuMemcpyHtoD_v2", c_uint64(on_gpu), c_void_p(staging), c_size_t(size))
 
     def _synchronize(self) -> None:
         for context in self._contexts.values():
@@ -119,11 +128,11 @@ class Copier(ExitStack):
 
 def _chunks(spans: Iterable[Span]) -> Iterator[Span]:
     for ordinal, on_gpu, on_host, size in spans:
-        for at in range(0, size, _CHUNK_BYTES):
-            yield Span(ordinal, on_gpu + at, on_host + at, min(size - at, _CHUNK_BYTES))
+        for at in range(0, size, CHUNK_BYTES):
+            yield Span(ordinal, on_gpu + at, on_host + at, min(size - at, CHUNK_BYTES))
 
 
-_Chunk = ctypes.c_char * _CHUNK_BYTES
+_Chunk = ctypes.c_char * CHUNK_BYTES
 
 
 def _is_zero(address: int, size: int) -> bool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from contextlib import suppress
 from traceback import clear_frames
-from typing import Any
+from typing import Any, Iterable
 
-from .. import memory
+from .. import libcuda, memory
 from ..frameworks import loaded_frameworks
 from ..frameworks.pytorch import PyTorch
 from ..namespace import is_frozen
@@ -16,9 +16,11 @@ from ..protocol import Content, RefusedError
 from .census import on_the_heap, refuse_if_addresses_are_kept
 from .exclusion import refuse_if_a_thread_keeps_the_gil
 from .mover import Mover
-from .proof import prove
+from .proof import prove, prove_copy_to_host
 
 _FROZEN = "gc.freeze() hides its tensors. Run gc.unfreeze() first."
+#: The last of what a driver shows as free cannot be had. One card kept back 33 MiB.
+_KEPT_BACK_BYTES = 64 * 2**20
 
 
 class TensorParking:
@@ -29,15 +31,24 @@ class TensorParking:
         self._patches: Patches | None = None
         self._proven: set[int] = set()
         self._freed: Counter[int] = Counter()
+        #: By ordinal: what was free just after the park, and when a resume last found no room.
+        self._enough: dict[int, int] = {}
+        self._too_little: dict[int, int] = {}
 
     @property
     def is_parked(self) -> bool:
         return self._patches is not None
 
     def room_needed(self) -> dict[int, int]:
-        """By ordinal. It did fit into what it gave up, so it asks for no more than that."""
-        needed = self._mover.room_needed()
-        return {ordinal: min(needed[ordinal], freed) for ordinal, freed in self._freed.items()}
+        """Return the free memory that a resume needs, by ordinal."""
+        of_tensors, room = self._mover.room_needed(), {}
+        for ordinal, freed in self._freed.items():
+            # It did fit into what it gave up and what was free beside that, so it asks no more.
+            room[ordinal] = needed = min(of_tensors[ordinal], freed)
+            if needed and ordinal in self._too_little:
+                more = min(self._too_little[ordinal], needed) + _KEPT_BACK_BYTES
+                room[ordinal] = max(needed, min(more, self._enough[ordinal]))
+        return room
 
     def park(self, devices: dict[int, str | None]) -> Content:
         """If it raises, nothing is parked."""
@@ -53,10 +64,11 @@ class TensorParking:
                 raise RefusedError("failed", f"Nothing was moved. {trouble}") from None
             stays = Counter()
         self._torch._C._cuda_clearCublasWorkspaces()
-        memory.drop_plans()
-        memory.empty_caches(devices, None)
+        with suppress(RuntimeError):  # It is parked, whatever another framework's cache says.
+            memory.empty_caches(devices, None)
         self._freed = Counter(reserved)
         self._freed.subtract(self._reserved(devices))
+        self._enough, self._too_little = _free_bytes(devices), {}
         return {"stays": dict(stays), "trouble": trouble}
 
     def resume(self, devices: dict[int, str | None]) -> None:
@@ -64,11 +76,14 @@ class TensorParking:
         if self._patches is None:
             return
         try:
+            if self._prove(+self._mover.room_needed()):
+                raise self._torch.OutOfMemoryError
             self._mover.move_back(self._roots)
         except BaseException as error:
             clear_frames(error.__traceback__)  # They hold the room that was taken.
             memory.empty_caches(devices, None)
             if isinstance(error, self._torch.OutOfMemoryError):
+                self._too_little = _free_bytes(devices)
                 raise RefusedError("no_room", "There is no room for its tensors.") from None
             raise
         self._patches.undo()
@@ -78,12 +93,19 @@ class TensorParking:
         refuse_if_a_thread_keeps_the_gil()
         found, kinds = self._search()
         refuse_if_addresses_are_kept(self._torch, kinds)
-        for ordinal in sorted(self._reserved(devices).keys() - self._proven):
-            prove(self._pytorch, ordinal)
-            self._proven.add(ordinal)
+        # A cached cast refers to its weight, which would then have to stay.
+        memory.drop_derived(devices)
+        for ordinal in self._prove(self._reserved(devices)):
+            prove_copy_to_host(self._pytorch, ordinal, found)
         self._patches = Patches()
         self._patches.set_class_attribute(PyTorch, "parked_from", staticmethod(self._mover.home_of))
         return self._mover.move_out(lambda: found)
+
+    def _prove(self, ordinals: Iterable[int]) -> set[int]:
+        """Test parking once on each GPU. Return those that are too full for that."""
+        untested = set(ordinals) - self._proven
+        self._proven.update(one for one in sorted(untested) if prove(self._pytorch, one))
+        return untested - self._proven
 
     def _take_back(self) -> bool:
         with suppress(Exception):
@@ -101,3 +123,7 @@ class TensorParking:
     def _reserved(self, devices: dict[int, str | None]) -> dict[int, int]:
         pools = self._pytorch.pools(list(devices))
         return {pool.ordinal: pool.reserved_bytes for pool in pools if pool.reserved_bytes}
+
+
+def _free_bytes(ordinals: Iterable[int]) -> dict[int, int]:
+    return {ordinal: libcuda.free_bytes(ordinal) for ordinal in ordinals}

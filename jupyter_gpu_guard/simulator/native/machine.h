@@ -35,7 +35,7 @@ struct entry {
 struct machine {
     int32_t layout_version, driver_version, unified, wddm, first_host_pid;
     int32_t error, delay_ms, hangs, crashes, torn_readings, cuda_hangs, lacks_lists;
-    int32_t launch_ms, launch_error;
+    int32_t launch_ms, launch_error, spoils_from_bytes;
     int32_t step_error[STEPS], step_delay_ms[STEPS], step_held[STEPS], step_calls[STEPS];
     int32_t device_count, client_count, entry_count;
     int64_t nvml_calls;

@@ -227,12 +227,17 @@ int cuMemcpy(uint64_t to, uint64_t from, size_t size) {
     return is_valid ? SUCCESS : INVALID_VALUE;
 }
 
+static size_t spoiled(size_t size) {
+    size_t least = self ? machine->spoils_from_bytes : 0;
+    return least && size >= least ? size - 1 : size;
+}
+
 int cuMemcpyDtoH_v2(uint64_t to, uint64_t from, size_t size) {
-    return !is_on_gpu(to) && is_on_gpu(from) ? cuMemcpy(to, from, size) : INVALID_VALUE;
+    return !is_on_gpu(to) && is_on_gpu(from) ? cuMemcpy(to, from, spoiled(size)) : INVALID_VALUE;
 }
 
 int cuMemcpyHtoD_v2(uint64_t to, uint64_t from, size_t size) {
-    return is_on_gpu(to) && !is_on_gpu(from) ? cuMemcpy(to, from, size) : INVALID_VALUE;
+    return is_on_gpu(to) && !is_on_gpu(from) ? cuMemcpy(to, from, spoiled(size)) : INVALID_VALUE;
 }
 
 int cuMemsetD8_v2(uint64_t address, unsigned char byte, size_t size) {

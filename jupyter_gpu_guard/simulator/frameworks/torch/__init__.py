@@ -13,7 +13,7 @@ from . import cuda  # As in the real one, the allocator is loaded by the time th
 # isort: split
 from . import _C, nn
 from ._storage import Memory, UntypedStorage, device
-from ._tensor import Tensor, dtype, float16, float32, uint8
+from ._tensor import Tensor, dtype, float16, float32, strided, uint8
 from .cuda import OutOfMemoryError
 
 __version__ = "2.13.0+simulated"
@@ -30,6 +30,7 @@ __all__ = [
     "float32",
     "nn",
     "ones",
+    "strided",
     "uint8",
     "zeros",
 ]

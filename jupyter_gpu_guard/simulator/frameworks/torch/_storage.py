@@ -1,4 +1,4 @@
-"""Stand-in storages. Only the first bytes of each are ever written, so gigabytes cost no RAM."""
+"""Stand-in storages. Of a large one only the first bytes are kept, so gigabytes cost no RAM."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import _simulated_cuda as driver
 
 from . import cuda
 
-_WRITTEN_BYTES = 4096
+_LARGEST_WHOLE, _FIRST_BYTES = 16 * driver.MIB, 4096
 _numbers = itertools.count(1)
 
 
@@ -31,15 +31,18 @@ class Memory:
 
     def __init__(self, size: int, place: device, buffer: Any = None) -> None:
         self.size, self.device, self.number = max(size, 4), place, next(_numbers)
+        self._kept = self.size if self.size <= _LARGEST_WHOLE else _FIRST_BYTES
         self.tensors: weakref.WeakSet[Any] = weakref.WeakSet()
         index = place.index if size else None
         self.block = None if index is None else cuda.allocate(self, index, self.size)
-        self._buffer = ctypes.c_char.from_buffer(buffer or bytearray(_WRITTEN_BYTES))
+        self._buffer = ctypes.c_char.from_buffer(
+            buffer or bytearray(1 if self.block else self._kept)
+        )
         self.address = self.block.address if self.block else ctypes.addressof(self._buffer)
         self.living[self.number] = self
 
     def read(self) -> bytes:
-        content = ctypes.create_string_buffer(min(self.size, _WRITTEN_BYTES))
+        content = ctypes.create_string_buffer(self._kept)
         self._copy(ctypes.addressof(content), self.address, len(content))
         return content.raw
 

@@ -18,6 +18,9 @@ class dtype:
 uint8, float16, float32 = dtype("uint8", 1), dtype("float16", 2), dtype("float32", 4)
 
 
+strided = "torch.strided"
+
+
 def _always(value: object) -> Any:
     return property(lambda self: value)
 
@@ -25,7 +28,7 @@ def _always(value: object) -> Any:
 class Tensor:
     __slots__ = ("__dict__", "__weakref__", "_count", "_memory", "dtype")
 
-    layout = _always("torch.strided")
+    layout = _always(strided)
     _base = grad = grad_fn = _always(None)
     is_nested = is_quantized = requires_grad = retains_grad = _always(False)
     _version = _always(0)
@@ -91,6 +94,10 @@ class Tensor:
         self._memory.write(struct.pack("f", value))
         return self
 
+    def copy_(self, source: Tensor) -> Tensor:
+        self._memory.write(source._memory.read()[: self._memory.size])
+        return self
+
     def to(self, place: str) -> Tensor:
         return self._copy_to(place)
 
@@ -119,6 +126,4 @@ class Tensor:
         return f"tensor({values}, device='{self.device}')"
 
     def _copy_to(self, place: str) -> Tensor:
-        copy = Tensor.allocate(self._count, self.dtype, place)
-        copy._memory.write(self._memory.read()[: copy._memory.size])
-        return copy
+        return Tensor.allocate(self._count, self.dtype, place).copy_(self)

@@ -7,3 +7,7 @@ __all__ = ["functional"]
 
 class Module:
     pass
+
+
+class Parameter:
+    pass

@@ -1,0 +1,137 @@
+"""Release and Park on a GPU that is full, busy or has failed, and with PyTorch's hidden caches."""
+
+import pytest
+from gpu.conftest import SIMULATED
+from support.waiting import eventually
+
+from jupyter_gpu_guard.simulator import KEPT_BACK_BYTES
+from jupyter_gpu_guard.units import GIB, MIB
+
+only_simulated = pytest.mark.skipif(not SIMULATED, reason="it fills or breaks the GPU")
+
+
+@pytest.fixture
+def kernel(kernel):
+    yield kernel
+    if kernel.simulator:
+        kernel.simulator.vacate()
+        kernel.simulator.recover()
+
+
+@pytest.fixture
+def unproven(kernel):
+    """The kernel as if it had never been parked, with 40 MiB in ``weights``."""
+    kernel.run("""import gc
+for one in gc.get_objects():
+    if type(one).__name__ == "TensorParking":
+        one._proven.clear()
+del one
+weights = filled(10, 2**20); before = facts([weights])""")
+    return kernel
+
+
+def leave_free(kernel, size):
+    kernel.simulator.vacate()
+    kernel.simulator.occupy(11 * GIB - kernel.simulator.used_bytes() - size)
+
+
+def needed(kernel):
+    return kernel.ask("status")["devices"][0]["resume_bytes"]
+
+
+@only_simulated
+def test_a_park_needs_no_room_on_the_gpu(unproven):
+    leave_free(unproven, 0)
+    assert unproven.park() == {}
+    assert unproven.get("(places([weights]), reserved())") == (["cpu"], 0)
+    unproven.simulator.vacate()
+    unproven.resume()
+    assert unproven.get("(facts([weights]) == before, places([weights]))") == (True, ["cuda:0"])
+
+
+@only_simulated
+@pytest.mark.parametrize("free", [0, GIB], ids=["full", "roomy"])
+def test_a_fault_that_only_large_copies_have_is_found_before_anything_moves(unproven, free):
+    leave_free(unproven, free)
+    unproven.simulator.spoil_copies(MIB)
+    reply = unproven.try_park()
+    assert (reply["reason"], reply["message"][:25]) == ("unsafe", "A test copy was not exact")
+    assert unproven.get("(facts([weights]) == before, places([weights]))") == (True, ["cuda:0"])
+
+
+def test_a_passing_failure_of_the_test_is_not_remembered(unproven):
+    unproven.run("""def fail_once(*_, original=torch.frombuffer, **__):
+    torch.frombuffer = original
+    raise MemoryError("for a moment")
+torch.frombuffer = fail_once""")
+    assert unproven.try_park()["reason"] == "failed"
+    assert unproven.ask("status")["tensors_refusal"] is None
+    assert unproven.park() == {}
+
+
+@only_simulated
+def test_a_resume_that_finds_the_last_bytes_kept_back_asks_for_more(kernel):
+    kernel.run("weights = filled(10, 2**20)")
+    kernel.park()
+    leave_free(kernel, needed(kernel))
+    assert kernel.ask("resume_tensors")["reason"] == "no_room"
+    assert KEPT_BACK_BYTES <= needed(kernel) - 40 * MIB <= 64 * MIB
+    leave_free(kernel, needed(kernel))
+    kernel.resume()
+    assert kernel.get("places([weights])") == ["cuda:0"]
+
+
+@only_simulated
+def test_queued_work_is_not_taken_for_a_hang(kernel):
+    with kernel.simulator.slow_launches():
+        kernel.run("weights = filled(100); weights.add_(1);")
+        kernel.ask("close_gate", method="tensors")
+        reply = kernel.ask("park_tensors")
+    assert reply["reason"] == "busy"
+    assert reply["message"].startswith("The GPU is still working on what this kernel has queued.")
+    eventually(lambda: kernel.ask("status")["status"] == "ok")
+    assert kernel.park() == {}
+
+
+@pytest.fixture
+def autocast(kernel):
+    """The kernel, after a forward pass under an autocast that the notebook never leaves."""
+    kernel.run("""autocast = torch.autocast("cuda"); autocast.__enter__()
+layer = torch.nn.Linear(4096, 4096, bias=False).cuda()
+layer(filled(1, 4096));""")
+    yield kernel
+    kernel.resume()
+    kernel.run("autocast.__exit__(None, None, None)")
+
+
+def test_release_frees_the_casts_of_an_autocast_that_stays_on(autocast):
+    live = autocast.get("torch.cuda.memory_allocated()")
+    assert autocast.ask("release")["status"] == "ok"
+    assert live - autocast.get("torch.cuda.memory_allocated()") >= 32 * MIB
+    assert autocast.get("str(layer(filled(1, 4096)).dtype)") == "torch.float16"
+
+
+def test_those_casts_keep_nothing_on_the_gpu_in_a_park(autocast):
+    assert autocast.park() == {}
+    assert autocast.get("reserved()") == 0
+
+
+@pytest.mark.parametrize("action", ["release", "park"])
+def test_fft_plans_are_freed(kernel, action):
+    kernel.run("signal = filled(1000); torch.fft.fft(signal);")
+    assert kernel.get("torch.backends.cuda.cufft_plan_cache[0].size") == 1
+    kernel.park() if action == "park" else kernel.ask("release")
+    kernel.resume()
+    assert kernel.get("torch.backends.cuda.cufft_plan_cache[0].size") == 0
+
+
+def test_plans_stay_while_a_cuda_graph_could_replay_on_them(kernel):
+    kernel.run("""torch.fft.fft(filled(1000))
+pool = torch.cuda.graph_pool_handle()
+torch._C._cuda_beginAllocateToPool(0, pool); captured = filled(8)
+getattr(torch._C, "_cuda_endAllocateToPool", None) or setattr(
+    torch._C, "_cuda_endAllocateToPool", torch._C._cuda_endAllocateCurrentStreamToPool)
+torch._C._cuda_endAllocateToPool(0, pool)""")
+    kernel.ask("release")
+    assert kernel.get("torch.backends.cuda.cufft_plan_cache[0].size") == 1
+    kernel.run("del captured; torch._C._cuda_releasePool(0, pool); torch.cuda.empty_cache()")
