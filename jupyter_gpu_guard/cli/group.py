@@ -22,6 +22,7 @@ _MODULE_BY_COMMAND = {
     "queue": "queue",
     "watch": "watch",
     "doctor": "doctor",
+    "selftest": "selftest",
     "explain": "explain",
     "demo": "demo",
     "hub": "hub",

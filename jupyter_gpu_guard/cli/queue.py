@@ -12,9 +12,9 @@ import click
 from rich.cells import cell_len, set_cell_size
 
 from ..headless.host import headless_guard
+from ..headless.kernels import OwnKernels
 from ..model import BadRequestError, RefusedError, State
 from ..queue.job import Job, read_jobs
-from ..queue.kernels import QueueKernels
 from ..queue.queue import Queue, usable_gpus
 from ..settings import GpuGuardSettings
 from ..units import format_bytes, format_duration
@@ -61,7 +61,7 @@ def queue(notebooks: tuple[Path, ...], need: Size | None, output_dir: Path) -> N
 
 
 async def _run(jobs: Sequence[Job], need: Size | None, settings: GpuGuardSettings) -> None:
-    kernels = QueueKernels()
+    kernels = OwnKernels()
     async with headless_guard(kernels, settings) as (guard, _):
         for _reading in range(_FIRST_READINGS):
             state = await guard.state()

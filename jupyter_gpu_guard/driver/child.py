@@ -22,12 +22,17 @@ import runpy
 runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)"""
 
 
+def command_for(module: str) -> list[str]:
+    """Return the command that runs a module, which no file in the working directory can shadow."""
+    return [sys.executable, "-c", _RUN_MODULE, module]
+
+
 def start(
     module: str, *arguments: str, environment: Mapping[str, str] | None = None
 ) -> subprocess.Popen[bytes]:
     """Start it where no Ctrl-C reaches it, and where no file of the user's shadows a module."""
     return subprocess.Popen(
-        [sys.executable, "-c", _RUN_MODULE, f"{__package__}.{module}", *arguments],
+        [*command_for(f"{__package__}.{module}"), *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

@@ -87,6 +87,10 @@ class OutsideKernels:
                     self._begin(key, found[key])
             await asyncio.sleep(_LOOK_SECONDS)
 
+    def ignore_all(self) -> None:
+        """Neither listen to outside kernels, nor take any over from a guard that has died."""
+        self._has_all = True
+
     async def leave(self) -> None:
         """Let go of the outside kernels, and first resume those that the driver has parked.
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import nbformat
+from jupyter_client.manager import AsyncKernelManager
 
 from ..model import BadRequestError
 
@@ -91,3 +92,11 @@ def _read(path: Path) -> Any:
     except Exception as error:  # nbformat raises whatever a wrong shape leads to.
         raise BadRequestError(f"{path} is not a notebook: {str(error)[:200]}") from None
     return notebook
+
+
+def manager_for(job: Job) -> AsyncKernelManager:
+    """Return a manager for the notebook's kind of kernel, or raise ``NoSuchKernel``."""
+    name = job.notebook.metadata.get("kernelspec", {}).get("name") or "python3"
+    manager = AsyncKernelManager(kernel_name=name)
+    assert manager.kernel_spec
+    return manager

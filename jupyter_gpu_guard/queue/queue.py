@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from jupyter_client.kernelspec import NoSuchKernel
 
 from ..guard import Guard
+from ..headless.kernels import OwnKernels
 from ..model import Gpu, RefusedError, State, Waiter
 from ..visible_devices import allowed_gpus, selection_environment
 from ..waiting.tickets import Ticket
-from .job import Job
-from .kernels import QueueKernels, manager_for
+from .job import Job, manager_for
 from .needs import needs_by_gpu
 from .run import KernelStartError, Run
 
@@ -30,7 +30,7 @@ class Queue:
     def __init__(
         self,
         guard: Guard,
-        kernels: QueueKernels,
+        kernels: OwnKernels,
         need_on: Callable[[Gpu], int] | None,
         say: Callable[[Job, str], None],
     ) -> None:
@@ -116,7 +116,10 @@ class Queue:
 
     async def _run_in_kernel(self, job: Job, ticket: Ticket, selection: Mapping[str, str]) -> None:
         guard, manager = self._guard, manager_for(job)
-        async with self._kernels.started(guard, job, manager, selection) as kernel_id:
+        starting = self._kernels.started(
+            guard, job.source, manager, selection, lambda: job.result == "stopped"
+        )
+        async with starting as kernel_id:
             ticket.launch = (await guard.registry.find(kernel_id)).launch
             guard.waits.turn_soon()
             run = Run(guard, job, manager, kernel_id, lambda text: self._say(job, text))

@@ -1,12 +1,14 @@
-"""The same few cells in each framework."""
+"""The self-test's frameworks, with the cells that the tests need besides."""
 
 from dataclasses import dataclass
 
+from jupyter_gpu_guard.selftest import frameworks
 from jupyter_gpu_guard.units import MIB
 
 WEIGHTS_BYTES = 64 * MIB
 
-_ON_HOST = "import numpy; host = numpy.random.default_rng(0).random((4096, 4096), 'float32')"
+_ON_HOST = f"""import numpy
+host = bytearray(numpy.random.default_rng(0).random({WEIGHTS_BYTES // 4}, 'float32'))"""
 # Without a GPU there are no device files, and JAX would not try the driver.
 _FIND_THE_SIMULATOR = """
 import os
@@ -17,66 +19,36 @@ if "GPU_GUARD_SIMULATOR" in os.environ:
 
 
 @dataclass(frozen=True)
-class Framework:
-    module: str
-    imports: str
-    #: An expression for ``host`` on the GPU.
-    upload: str
-    #: An expression for a new array of ``{size}`` bytes.
-    allocate: str
+class Framework(frameworks.Framework):
     #: Its out-of-memory error.
-    error: str
-    #: An expression for ``{array}`` as a NumPy array.
-    download: str = "numpy.asarray({array})"
-    gives_memory_back: bool = True
+    error: str = ""
+    before_import: str = ""
+    #: An expression that takes the GPU's matrix library.
+    product: str = "(weights.reshape(4096, -1) @ weights[:4096])"
     can_be_simulated: bool = True
 
     @property
     def load(self):
-        return f"{_ON_HOST}\n{self.imports}\nweights = {self.upload}"
+        return f"{_ON_HOST}\n{self.before_import}\n{self.imports}\nweights = {self.upload}"
 
     def print_digest(self, *, computes):
         """The simulator keeps data and computes nothing, so there the weights are all to check."""
-        array = "(weights @ weights[:, :64])" if computes else "weights"
-        content = f"{self.download.format(array=array)}.tobytes()"
-        intact = f"assert ({self.download.format(array='weights')} == host).all()"
+        content = self.download.format(array=self.product if computes else "weights")
+        intact = f"assert {self.download.format(array='weights')} == host"
         return f"{intact}\nimport hashlib; print(hashlib.sha256({content}).hexdigest())"
 
 
-PYTORCH = Framework(
-    "torch",
-    "import torch",
-    "torch.from_numpy(host).cuda()",
-    "torch.empty({size}, dtype=torch.uint8, device='cuda')",
-    "OutOfMemoryError: CUDA out of memory",
-    "{array}.cpu().numpy()",
-)
+PYTORCH = Framework(**vars(frameworks.PYTORCH), error="OutOfMemoryError: CUDA out of memory")
 TENSORFLOW = Framework(
-    "tensorflow",
-    "import tensorflow as tf",
-    "tf.identity(host)",
-    "tf.zeros([{size} // 4])",
-    "ResourceExhaustedError",
-    gives_memory_back=False,
+    **vars(frameworks.TENSORFLOW),
+    error="ResourceExhaustedError",
+    product="tf.linalg.matvec(tf.reshape(weights, [4096, -1]), weights[:4096])",
 )
 FRAMEWORKS = [
     PYTORCH,
     TENSORFLOW,
     Framework(
-        "jax",
-        f"{_FIND_THE_SIMULATOR}\nimport jax",
-        "jax.device_put(host).block_until_ready()",
-        "jax.device_put(numpy.zeros({size}, 'uint8')).block_until_ready()",
-        "RESOURCE_EXHAUSTED",
-        gives_memory_back=False,
+        **vars(frameworks.JAX), error="RESOURCE_EXHAUSTED", before_import=_FIND_THE_SIMULATOR
     ),
-    Framework(
-        "cupy",
-        "import cupy",
-        "cupy.asarray(host)",
-        "cupy.empty({size}, dtype='uint8')",
-        "OutOfMemoryError",
-        "{array}.get()",
-        can_be_simulated=False,
-    ),
+    Framework(**vars(frameworks.CUPY), error="OutOfMemoryError", can_be_simulated=False),
 ]

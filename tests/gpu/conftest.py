@@ -11,7 +11,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from gpu import nvidia_smi
 from gpu.cells import FRAMEWORKS, PYTORCH
 from gpu.simulated.kernelspec import frameworks_python, kernelspec
 from support.parking import store_proof
@@ -19,6 +18,7 @@ from support.server import Server
 from support.waiting import eventually
 
 from jupyter_gpu_guard.driver.quirks import version_numbers
+from jupyter_gpu_guard.selftest import nvidia_smi
 from jupyter_gpu_guard.simulator import Simulator
 
 SIMULATED = os.environ.get("GPU_GUARD_DRIVER") == "simulated" or not nvidia_smi.works()
@@ -63,6 +63,10 @@ def server(driver, tmp_path_factory):
         eventually(lambda: server.get("preferences")["park_proof"] != "testing")
         yield server
         server.end_kernels()
+
+
+def gpu_bytes(figure):
+    return nvidia_smi.gpu_bytes(figure) or pytest.skip("nvidia-smi has no figure for this GPU")
 
 
 def kernel_python():

@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from gpu import nvidia_smi
+from gpu.conftest import gpu_bytes
 from support.waiting import eventually
 
 from jupyter_gpu_guard.driver.checkpoint import probe
 from jupyter_gpu_guard.driver.reader import Reader
+from jupyter_gpu_guard.selftest import nvidia_smi
 from jupyter_gpu_guard.units import MIB
 
 
@@ -36,7 +37,7 @@ def test_the_raw_answers(driver, show):
 def test_used_memory_agrees_with_nvidia_smi(reader, show):
     def agrees():
         ours = {each.gpu.uuid: each.gpu.used_bytes for each in healthy(reader).devices}
-        return ours == pytest.approx(nvidia_smi.used_bytes(), abs=2 * MIB)
+        return ours == pytest.approx(gpu_bytes("used"), abs=2 * MIB)
 
     reading = healthy(reader)
     show(pprint.pformat(reading))

@@ -1,14 +1,13 @@
 """The product's main story, in each real framework."""
 
 import pytest
-from gpu import nvidia_smi
 from gpu.cells import WEIGHTS_BYTES
 from support.waiting import eventually
 
-from jupyter_gpu_guard.units import GIB, MIB
+from jupyter_gpu_guard.selftest import nvidia_smi
+from jupyter_gpu_guard.units import GIB
 
-# The driver hands out memory in pages of 2 MiB, and nvidia-smi rounds.
-CLOSE = 4 * MIB
+CLOSE = nvidia_smi.TOLERANCE_BYTES
 
 
 @pytest.fixture(scope="module")

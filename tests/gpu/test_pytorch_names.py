@@ -3,11 +3,11 @@
 from collections import Counter
 
 import pytest
-from gpu import nvidia_smi
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from support.waiting import eventually
 
+from jupyter_gpu_guard.selftest import nvidia_smi
 from jupyter_gpu_guard.units import MIB
 
 

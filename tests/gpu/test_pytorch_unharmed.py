@@ -1,8 +1,8 @@
 """What looking at a real PyTorch kernel, and releasing it, must not do."""
 
 import pytest
-from gpu import nvidia_smi
 from gpu.cells import PYTORCH
+from gpu.conftest import gpu_bytes
 from gpu.test_pytorch_names import act, details_of, variables_of
 from support.waiting import eventually
 
@@ -95,7 +95,7 @@ warnings.showwarning = note""")
 
 
 def test_only_a_release_of_that_kernel_lets_go_of_an_out_of_memory_traceback(pytorch):
-    too_much = 2 * max(nvidia_smi.total_bytes().values()) // MIB
+    too_much = 2 * max(gpu_bytes("total").values()) // MIB
     pytorch.run(f"def train():\n    model = mib(256)\n    mib({too_much})")
     chained = "try: train()\nexcept RuntimeError as error: raise ValueError('failed') from error"
     hidden = "try: train()\nexcept RuntimeError: raise ValueError('failed') from None"
@@ -124,7 +124,7 @@ def test_release_lets_a_notebook_that_ran_out_run(pytorch, server):
     second = server.notebook("second.ipynb")
     second.run(PYTORCH.load)
     gpu = server.holder("torch.ipynb")["usage"][0]["gpu"]
-    most = nvidia_smi.free_bytes()[gpu] * 2 // 3
+    most = gpu_bytes("free")[gpu] * 2 // 3
     assert most > GIB, "The GPU is too full for this test."
     pytorch.run(f"mib({most // MIB});")
     cell = f"big = {PYTORCH.allocate.format(size=most)}"

@@ -1,9 +1,8 @@
 """TensorFlow with its default pool, which takes nearly all of a GPU."""
 
 import pytest
-from gpu import nvidia_smi
 from gpu.cells import TENSORFLOW
-from gpu.conftest import require
+from gpu.conftest import gpu_bytes, require
 
 from jupyter_gpu_guard.units import MIB
 
@@ -12,7 +11,7 @@ from jupyter_gpu_guard.units import MIB
 def notebook(server):
     require(TENSORFLOW)
     notebook = server.notebook("tf.ipynb")
-    notebook.free = max(nvidia_smi.free_bytes().values())
+    notebook.free = max(gpu_bytes("free").values())
     notebook.run("""
 import tensorflow as tf
 x = tf.zeros([2**26])

@@ -44,7 +44,12 @@ def run_doctor(state: State, environment: Environment) -> Report:
         machine.check_leftovers(state),
     )
     text = "\n".join(_lines(checks, environment))
-    return Report(checks, _OTHER_HOME.sub(r"\1USER", text))
+    return Report(checks, without_home_names(text))
+
+
+def without_home_names(text: str) -> str:
+    """Return the text with no user's name in its paths, so that it can be made public."""
+    return _OTHER_HOME.sub(r"\1USER", text)
 
 
 def _lines(checks: tuple[Check, ...], environment: Environment) -> Iterator[str]:

@@ -1,11 +1,11 @@
 """A transformers model that is parked in the middle of its training, through a real server."""
 
-from gpu import nvidia_smi
 from gpu.cells import PYTORCH
 from gpu.conftest import SIMULATED, require
 from gpu.parking.conftest import HELPERS
 from gpu.parking.speed import measure
 
+from jupyter_gpu_guard.selftest import nvidia_smi
 from jupyter_gpu_guard.units import MIB
 
 TRAINING = """

@@ -1,24 +1,22 @@
-"""The kernels that a queue starts, as the source for its guard."""
+"""The kernels that a command starts itself, as the source for its guard."""
 
 from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
-
-from jupyter_client.manager import AsyncKernelManager
 
 from ..attribution.marks import LAUNCH_VARIABLE, new_mark
 from ..guard import Guard
-from ..headless.host import NoKernels
 from ..kernels.source import Listing, Origin
-from .job import Job
+from .host import NoKernels
 
 
-class QueueKernels(NoKernels):
+class OwnKernels(NoKernels):
     def __init__(self) -> None:
         self._running: dict[str, tuple[Listing, Any]] = {}
 
@@ -30,17 +28,25 @@ class QueueKernels(NoKernels):
 
     @asynccontextmanager
     async def started(
-        self, guard: Guard, job: Job, manager: Any, selection: Mapping[str, str]
+        self,
+        guard: Guard,
+        notebook: Path,
+        manager: Any,
+        variables: Mapping[str, str],
+        is_hurried: Callable[[], bool] = lambda: False,
     ) -> AsyncIterator[str]:
-        """A kernel in the notebook's directory, as in JupyterLab, and its id."""
+        """Start a kernel in the notebook's directory, as JupyterLab does, and yield its id.
+
+        Afterwards the kernel is shut down, or killed if the caller ``is_hurried`` by then.
+        """
         mark = new_mark("kernel")
-        inherited = {**os.environ, **selection, "JPY_SESSION_NAME": str(job.source)}
-        origin = Origin(mark, inherited, {}, job.source)
+        inherited = {**os.environ, **variables, "JPY_SESSION_NAME": str(notebook)}
+        origin = Origin(mark, inherited, {}, notebook)
         placed = guard.variables_for_launch(mark, origin)
         environment = {**inherited, **placed, LAUNCH_VARIABLE: mark}
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         try:
-            await manager.start_kernel(env=environment, cwd=job.source.parent, **quiet)
+            await manager.start_kernel(env=environment, cwd=notebook.parent, **quiet)
             listing = Listing(
                 mark,
                 getattr(manager.provisioner, "pid", None),
@@ -48,7 +54,7 @@ class QueueKernels(NoKernels):
                 manager.connection_file,
                 manager.get_connection_info(),
                 speaks_python=manager.kernel_spec.language.lower() == "python",
-                paths=(job.source.as_posix(),),
+                paths=(notebook.as_posix(),),
                 connections=1,
             )
             self._running[mark] = listing, manager
@@ -56,15 +62,7 @@ class QueueKernels(NoKernels):
         finally:
             try:
                 if manager.has_kernel:  # Politely, so that files of a finished run are flushed.
-                    await manager.shutdown_kernel(now=job.result == "stopped")
+                    await manager.shutdown_kernel(now=is_hurried())
             finally:
                 self._running.pop(mark, None)
                 await guard.registry.sync()
-
-
-def manager_for(job: Job) -> AsyncKernelManager:
-    """Or ``NoSuchKernel``."""
-    name = job.notebook.metadata.get("kernelspec", {}).get("name") or "python3"
-    manager = AsyncKernelManager(kernel_name=name)
-    assert manager.kernel_spec
-    return manager
