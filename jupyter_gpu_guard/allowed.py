@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 
 from .model import Action, Holder, KernelTraits, ParkMethodName
-from .units import NOTICEABLE_BYTES
+from .units import NOTICEABLE_BYTES, SHARED
 
 #: A reason for scripts, and a sentence for people.
 Refusal = tuple[str, str]
@@ -15,7 +15,7 @@ Refusal = tuple[str, str]
 CAN_BE_CUT_OFF = ("release", "drop")
 CUT_IN = ("restart", "shutdown")
 IN_PROGRESS: Refusal = ("in_progress", "Another action on this holder is under way.")
-FORBIDDEN = "Parking is turned off."
+FORBIDDEN: str = SHARED["parking_forbidden"]
 NEEDS_CONSENT = "The driver could park it, but that is experimental and needs your consent."
 
 _ORDER: tuple[Action, ...]

@@ -9,9 +9,9 @@ from pathlib import Path
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 
 # The page is built with the same file.
-_SHARED = json.loads(Path(__file__).with_name("shared.json").read_bytes())
+SHARED = json.loads(Path(__file__).with_name("shared.json").read_bytes())
 #: The driver keeps a little for itself. Less than this needs no explanation and earns no button.
-NOTICEABLE_BYTES: int = _SHARED["noticeable_bytes"]
+NOTICEABLE_BYTES: int = SHARED["noticeable_bytes"]
 
 # GPU makers and frameworks write "GB" for 1024**3 bytes, so every spelling is binary.
 _MULTIPLIERS = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}
