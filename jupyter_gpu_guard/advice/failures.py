@@ -158,7 +158,8 @@ class Failures:
             devices = launch.devices(facts.state.gpus)
             limited = ((gpu, d) for gpu, d in devices.items() if d["limit_bytes"])
             limits = {gpu: (d["limit_bytes"], d["live_bytes"]) for gpu, d in limited}
-            facts = replace(facts, limits=limits)
+            cuda_failure = launch.agent.status.get("cuda_failure")
+            facts = replace(facts, limits=limits, cuda_failure=cuda_failure)
             # A look takes seconds, and one that was crowded out has nothing for it to find.
             if facts.holder and sum(d["live_bytes"] for d in devices.values()) < _LOOK_FROM_BYTES:
                 return replace(

@@ -36,6 +36,8 @@ class Facts:
     unwritable_cache: str | None = None
     host: HostMemory | None = None
 
+    #: What its agent says, if a GPU kernel that failed has ruined its CUDA context.
+    cuda_failure: str | None = None
     #: The code of the cell that failed.
     source: str = ""
     #: The names that it may read, also by way of the notebook's functions.

@@ -47,7 +47,8 @@ def _by_elimination(case: Case, others: tuple[str, ...] = ()) -> Finding:
 
 def _by_all_but_memory(case: Case) -> Finding:
     """A failure with several possible causes, of which a full GPU is not one."""
-    return hidden_gpus(case.facts) or _driver_problem(case) or _by_elimination(case, _OTHER_CAUSES)
+    shown = hidden_gpus(case.facts) or _driver_problem(case) or _ruined_context(case.facts)
+    return shown or _by_elimination(case, _OTHER_CAUSES)
 
 
 def _by_driver(case: Case) -> Finding:
@@ -134,7 +135,8 @@ def _by_share(case: Case) -> Finding | None:
 def _by_disguise(case: Case) -> Finding:
     """A library failed without saying why. Each cause that the machine can show is tried."""
     facts, pressure = case.facts, case.pressure
-    if finding := hidden_gpus(facts) or _driver_problem(case) or _exclusive(case):
+    shown = hidden_gpus(facts) or _driver_problem(case) or _ruined_context(facts)
+    if finding := shown or _exclusive(case):
         return finding
     if pressure and (cached := shortage.page_cache(facts, pressure)):
         return cached
@@ -218,6 +220,14 @@ def _driver_problem(case: Case) -> Finding | None:
     needs_nvidia = _NVIDIAS.search(case.match.context) and not case.match.signature.slow
     telling = ("driver_broken", "no_driver") if needs_nvidia else ("driver_broken",)
     return state.problem if state.problem and state.problem.cause in telling else None
+
+
+def _ruined_context(facts: Facts) -> Finding | None:
+    """Name the GPU kernel's failure after which every library fails, each in its own words."""
+    if facts.cuda_failure is None:
+        return None
+    finding = certain("driver_broken" if "ECC" in facts.cuda_failure else "program_bug")
+    return replace(finding, evidence=(facts.cuda_failure,))
 
 
 def _driver_is_old(case: Case) -> bool:

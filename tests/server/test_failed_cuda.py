@@ -48,3 +48,15 @@ threading.Thread(target=launch).start()""")
 
     assert WHY in server.act(holder, "release").json()["message"]
     server.holder("ruined.ipynb", note=WHY, actions=["restart", "shutdown"])
+
+
+def test_a_library_that_then_fails_in_its_own_words_is_not_blamed(server):
+    ruined = server.notebook("ruined.ipynb")
+    server.simulator.fail_next_launch()
+    error = "RuntimeError('cuDNN error: CUDNN_STATUS_INTERNAL_ERROR')"
+    ruined.run(f"{hold(1)}\ntorch.cuda._sleep(1)\nraise {error}", fails=True)
+
+    finding = eventually(lambda: ruined.info()["diagnosis"])
+
+    assert finding["cause"] == "program_bug"
+    assert WHY in finding["evidence"]
