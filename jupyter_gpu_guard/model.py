@@ -11,6 +11,9 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal
 
+#: About the most that a holder has on a GPU beside what its frameworks count.
+CONTEXT_BYTES = 512 * 2**20
+
 Kind = Literal["kernel", "terminal", "leftover", "process", "desktop", "other_user"]
 Activity = Literal["busy", "idle", "parked", "lost", "unknown"]
 Basis = Literal["driver", "lower_bound", "unknown"]
@@ -107,6 +110,8 @@ class Gpu:
     pci_bus_id: str | None = None
     compute_capability: str | None = None
     cuda_rank: int | None = None
+    #: The ids of the holders that probably have most of the unattributed memory.
+    suspects: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -128,6 +133,8 @@ class GpuMemory:
     releasable_bytes: int | None
     #: About what parking by tensors would free.
     movable_bytes: int = 0
+    #: A framework uses this GPU, and none has a pool there whose size it does not report.
+    is_complete: bool = True
 
 
 @dataclass(frozen=True)
@@ -195,6 +202,9 @@ class Job:
 
     def bytes_on(self, gpu: str) -> int:
         return _bytes_on(gpu, self.usage)
+
+    def is_on(self, gpu: str) -> bool:
+        return any(usage.gpu == gpu for usage in self.usage)
 
 
 def _bytes_on(gpu: str, usage: tuple[Usage, ...]) -> int:
@@ -269,6 +279,16 @@ class Holder:
     def is_on(self, gpu: str) -> bool:
         return any(usage.gpu == gpu for usage in self.usage)
 
+    def is_unsized_on(self, gpu: str) -> bool:
+        """Return whether it is on a GPU, and the driver does not say how much it has there."""
+        return any(usage.gpu == gpu and usage.basis != "driver" for usage in self.usage)
+
+    def likely_bytes_on(self, gpu: Gpu) -> int:
+        """Return a guess to rank it by, never to show: suspects share what is unattributed."""
+        if self.id not in gpu.suspects:
+            return self.bytes_on(gpu.uuid)
+        return self.bytes_on(gpu.uuid) + (gpu.unattributed_bytes or 0) // len(gpu.suspects)
+
 
 @dataclass(frozen=True)
 class Waiter:
@@ -325,7 +345,7 @@ class State:
     def rivals_on(self, gpu: Gpu, holder_id: str | None) -> list[Holder]:
         """The other holders on a GPU, biggest first."""
         rivals = (h for h in self.holders if h.id != holder_id and h.is_on(gpu.uuid))
-        return sorted(rivals, key=lambda holder: -holder.bytes_on(gpu.uuid))
+        return sorted(rivals, key=lambda holder: -holder.likely_bytes_on(gpu))
 
     def room_on(self, gpu: Gpu, holder_id: str | None) -> int:
         """What is free there, and not reserved for another than this holder."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from datetime import datetime
 
 from ..model import Finding, Gpu, State
+from ..room.giving_way import size_at_most
 from ..room.remedies import remedies_for_room
 from ..room.thresholds import Thresholds
 from ..room.wording import describe_rival
@@ -44,14 +45,17 @@ def start_warning(
     else:
         summary = f"GPU {gpu.index} has only {room}."
 
-    blamed = [r for r in rivals if r.bytes is None or 10 * r.bytes_on(gpu.uuid) >= taken] or rivals
+    blamed = [r for r in rivals if r.id in gpu.suspects or 10 * r.bytes_on(gpu.uuid) >= taken]
+    # Many small holders can fill a GPU, unless most of its memory is not theirs.
+    if not blamed and (gpu.exclusive or 2 * (gpu.unattributed_bytes or 0) < taken):
+        blamed = rivals
     blamed = blamed[:_MOST_HOLDERS]
     evidence = [describe_rival(rival, gpu, now) for rival in blamed]
     reserved = (r for r in state.reserved if r.gpu == gpu.uuid and r.holder_id != holder_id)
     evidence += [f"{format_bytes(one.bytes)} is reserved for {one.label}." for one in reserved]
     if gpu.note:
         unseen = f"{format_bytes(gpu.unattributed_bytes)} is unattributed. {gpu.note}"
-        largest = blamed[0].bytes_on(gpu.uuid) if blamed else 0
+        largest = size_at_most(blamed[0], gpu) if blamed else 0
         evidence.insert(0 if (gpu.unattributed_bytes or 0) > largest else len(evidence), unseen)
     return Finding(
         "contention",

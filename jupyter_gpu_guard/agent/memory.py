@@ -15,12 +15,15 @@ from .protocol import Content, RefusedError
 def summary() -> Content:
     devices = libcuda.active_devices()
     pools: list[Pool] = []
+    reported: list[Pool] = []  # The empty ones too.
     keeps_memory = []
     movable: dict[int, Pool] = {}
     for framework in loaded_frameworks() if devices else ():
         # A version that the agent cannot read must not hide the other frameworks' figures.
         with suppress(Exception):
-            own = [pool for pool in framework.pools(list(devices)) if pool.reserved_bytes]
+            found = list(framework.pools(list(devices)))
+            reported += found
+            own = [pool for pool in found if pool.reserved_bytes]
             pools += own
             if framework.name == "pytorch":
                 movable = {pool.ordinal: pool for pool in own}
@@ -33,6 +36,7 @@ def summary() -> Content:
                 "ordinal": ordinal,
                 "uuid": uuid,
                 "movable_bytes": movable[ordinal].reserved_bytes if ordinal in movable else 0,
+                "is_complete": _is_complete([p for p in reported if p.ordinal == ordinal]),
                 **_sum([pool for pool in pools if pool.ordinal == ordinal]),
             }
             for ordinal, uuid in devices.items()
@@ -41,6 +45,11 @@ def summary() -> Content:
         "keeps_memory": keeps_memory,
         "has_managed": bool(devices) and any(managed_memory_users()),
     }
+
+
+def _is_complete(pools: list[Pool]) -> bool:
+    """Return whether a GPU's pools tell about all that the kernel has there, but its context."""
+    return bool(pools) and all(pool.exact or not pool.preallocated for pool in pools)
 
 
 def _sum(pools: list[Pool]) -> Content:

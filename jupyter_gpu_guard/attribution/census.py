@@ -11,13 +11,13 @@ from collections.abc import Collection, Mapping, Sequence
 import psutil
 
 from ..driver.readings import Reading
-from .forks import orphaned_forks
+from .forks import cuda_devices, orphaned_forks
 from .owners import Owner, Owners, Root, Viewer
 from .processes import HUB_USER_VARIABLE, Process, ProcessTable
 
 # A PID that stays listed with the same memory has almost certainly not changed hands.
 _VERIFY_EVERY_SECONDS = 30
-_FORK_SEARCH_EVERY_SECONDS = 3
+_SEARCH_EVERY_SECONDS = 3
 
 
 def own_viewer(*, anonymize: bool = False) -> Viewer:
@@ -50,6 +50,8 @@ class Census:
         self._rules = Owners({}, (), viewer)
         self._forks: dict[Process, set[str]] = {}
         self._forks_searched_at = 0.0
+        self._cuda_users: dict[Process, set[str]] = {}
+        self._users_searched_at = 0.0
 
     def update(self, reading: Reading, roots: Sequence[Root]) -> None:
         self._table.scan()
@@ -60,7 +62,7 @@ class Census:
     def hidden_workers(self, device_files: Collection[str]) -> Mapping[Process, set[str]]:
         """Orphaned forks that hold any of those devices. ``self.owners`` does not cover them."""
         now = time.monotonic()
-        if now - self._forks_searched_at >= _FORK_SEARCH_EVERY_SECONDS:
+        if now - self._forks_searched_at >= _SEARCH_EVERY_SECONDS:
             listed = set(self.listed.values())
             candidates = [
                 process
@@ -69,6 +71,23 @@ class Census:
             ]
             self._forks, self._forks_searched_at = orphaned_forks(candidates, device_files), now
         return {process: held for process, held in self._forks.items() if process.alive}
+
+    def cuda_users(self, device_files: Collection[str]) -> Mapping[Process, set[str]]:
+        """Return the user's processes that have any of those devices open through CUDA."""
+        now = time.monotonic()
+        if now - self._users_searched_at >= _SEARCH_EVERY_SECONDS:
+            # Reading NVML can load CUDA's library too.
+            programs = (
+                process
+                for process in self.owners
+                if process.other_account is None and process.program.role != "monitor"
+            )
+            found = ((process, cuda_devices(process.pid, device_files)) for process in programs)
+            self._cuda_users = {process: held for process, held in found if held}
+            self._users_searched_at = now
+            for process in self._cuda_users:
+                self._table.describe_again(process)
+        return {process: held for process, held in self._cuda_users.items() if process.alive}
 
     def as_leftover(self, process: Process) -> Owner:
         return self._rules.as_leftover(process)

@@ -11,6 +11,11 @@ from ..units import NOTICEABLE_BYTES
 from .owners import Owner
 from .processes import Process
 
+NO_SIZES_NOTE = (
+    "The driver does not say how much each process has here. The rest is CUDA's own "
+    "share of each holder, and programs that cannot be seen from here."
+)
+
 
 @dataclass
 class Account:
@@ -84,7 +89,11 @@ def jobs_of(
         Job(
             process.pid,
             process.program.label,
-            tuple(Usage(gpu, sizes[process]) for gpu, sizes in entries.items() if process in sizes),
+            tuple(
+                Usage(gpu, sizes[process], "unknown" if sizes[process] is None else "driver")
+                for gpu, sizes in entries.items()
+                if process in sizes
+            ),
         )
         for process in processes
     ]
@@ -120,10 +129,7 @@ def _explain(reading: Reading, gpu: Gpu, vague: bool) -> str:
     if gpu.unified:
         return "This GPU shares the host's RAM, so the rest is what the system and programs use."
     if vague or reading.foreign_ids:
-        return (
-            "The driver does not say how much each process has here. The rest is CUDA's own "
-            "share of each holder, and programs that cannot be seen from here."
-        )
+        return NO_SIZES_NOTE
     if reading.hides_neighbours:
         return "Probably other containers or the host: the driver hides their processes from here."
     return (

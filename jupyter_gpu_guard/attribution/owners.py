@@ -137,7 +137,8 @@ class Owners:
 
     def _stranger(self, process: Process, user: str) -> Owner:
         program = process.program
-        if program.role == "desktop":
+        # Windows lists many helpers of its desktop, which run under the system's accounts.
+        if program.role == "desktop" or (self._viewer.lists_windows and self._is_desktop(process)):
             return _single("desktop", process)
         # A service's account is named for it. What a person runs is their own business.
         if program.role == "model_server" and (user == "root" or user == program.label.lower()):

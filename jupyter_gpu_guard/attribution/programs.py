@@ -9,7 +9,9 @@ from itertools import pairwise
 from pathlib import PureWindowsPath
 from typing import Literal
 
-Role = Literal["ordinary", "kernel", "jupyter_server", "model_server", "desktop", "relay"]
+Role = Literal[
+    "ordinary", "kernel", "jupyter_server", "model_server", "desktop", "relay", "monitor"
+]
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ _DESKTOP = re.compile(
     r"|hyprland|cosmic-comp|sddm-greeter.*|firefox.*|chrome|chromium.*|msedge.*|brave|code|slack"
     r"|discord|zoom|steam.*|obs|dwm|explorer|csrss"
 )
+_MONITOR = re.compile(r"nvidia-smi|nvitop|nvtop|gpustat|btop")
+_OUR_HELPERS = "jupyter_gpu_guard.driver."
 _INTERPRETER = re.compile(r"(python|pypy|ipython)[0-9.]*[wt]?|julia|node|r|rscript")
 _KERNEL = re.compile(r"ipykernel(_launcher)?|spyder_kernels\.console|xpython(_launcher)?")
 _JUPYTER_SERVER = re.compile(
@@ -77,6 +81,9 @@ def identify(name: str, argv: Sequence[str] = ()) -> Program:
             return Program(label, "model_server", unload)
     if any(_JUPYTER_SERVER.fullmatch(candidate) for candidate in names):
         return Program("Jupyter server", "jupyter_server")
+    is_our_helper = any(argument.startswith(_OUR_HELPERS) for argument in argv)
+    if is_our_helper or any(map(_MONITOR.fullmatch, names)):
+        return Program(target or name, "monitor")
     if _DESKTOP.fullmatch(executable):
         return Program(name, "desktop")
     # A script with a shebang line already lends the process its name.

@@ -25,6 +25,8 @@ from .processes import Process
 # Looking at CPU time is the main cost with many holders. Kernels are looked at every time.
 _LOOK_EVERY_SECONDS = 10
 _SECOND_LOOK_IF_FASTER_THAN_SECONDS = 0.7
+#: Under WSL2, one device file stands for every GPU.
+_WSL_DEVICE_FILE = "dxg"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class KernelFacts:
     managed: Mapping[str, int] = field(default_factory=dict)
     #: How many ports it listens on by being a kernel.
     own_ports: int = 0
+    #: Its agent has said which GPUs it uses.
+    has_reported: bool = False
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,8 @@ class Survey:
         accounts = open_accounts(reading, self._census.listed, self._census.owners)
         members = self._census.members
         self._add_estimates(reading, accounts, roots, kernels)
+        if reading.foreign_ids:
+            self._add_unlisted(reading, accounts, kernels)
         add_managed(reading, accounts, {key: k.managed for key, k in kernels.items() if k.managed})
         holders = self._describe(accounts, members, kernels, scrutinize)
         gpus = balance(reading, holders)
@@ -201,6 +207,26 @@ class Survey:
             }
             if account.entries or account.estimates:
                 accounts[root.id] = account
+
+    def _add_unlisted(
+        self, reading: Reading, accounts: dict[str, Account], kernels: Mapping[str, KernelFacts]
+    ) -> None:
+        """Where the driver's lists name nobody, book the processes that have a GPU open."""
+        files = {
+            device.gpu.uuid: {device.device_file or _WSL_DEVICE_FILE, _WSL_DEVICE_FILE}
+            for device in reading.devices
+            if (device.gpu.used_bytes or 0) >= NOTICEABLE_BYTES
+        }
+        wanted = set().union(*files.values())
+        for process, held in self._census.cuda_users(wanted).items() if wanted else ():
+            owner = self._census.owners[process]
+            facts = kernels.get(owner.id)
+            # Asking whether there is a GPU is enough to open it, and an agent knows better.
+            if facts and facts.has_reported and process.program.role == "kernel":
+                continue
+            for gpu in (gpu for gpu, names in files.items() if names & held):
+                account = accounts.setdefault(owner.id, Account(owner))
+                account.entries.setdefault(gpu, {})[process] = None
 
     def _hidden_accounts(self, reading: Reading, lacking: set[str]) -> dict[str, Account]:
         files = {

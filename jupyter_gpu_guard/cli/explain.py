@@ -7,12 +7,14 @@ import os
 import stat
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from io import BufferedReader
 
 import click
 import psutil
 
 from ..codec import to_json
+from ..diagnosis import shell
 from ..diagnosis.diagnose import explain as explain_match
 from ..diagnosis.facts import Facts, gather_facts
 from ..diagnosis.log_files import UnreadableError, pieces_of
@@ -45,7 +47,8 @@ def explain(file: BufferedReader, pid: int | None, as_json: bool) -> None:
       python train.py 2>&1 | jupyter gpu-guard explain --json
     """
     if file.isatty():
-        say("Paste the error, then press Ctrl-D on an empty line.", stderr=True)
+        keys = "Ctrl-Z and Enter" if shell.ON_WINDOWS else "Ctrl-D"
+        say(f"Paste the error, then press {keys} on an empty line.", stderr=True)
     try:
         match = recognise_among(pieces_of(file))
     except UnreadableError as error:
@@ -99,12 +102,13 @@ def _with_command(remedy: Remedy, facts: Facts) -> Remedy:
     gpus = facts.state.gpus
     if remedy.kind in ("release", "park", "restart", "end"):
         steps = (*remedy.also, remedy)
-        return replace(remedy, command=" && ".join(c for step in steps for c in _commands(step)))
+        commands = (command for step in steps for command in _commands(step))
+        return replace(remedy, command=reduce(shell.in_order, commands))
     if remedy.kind == "wait" and remedy.needed_bytes:
         need = f"{math.ceil(remedy.needed_bytes / MIB)}MiB"
         return replace(remedy, command=f"jupyter gpu-guard run --need {need} --wait -- COMMAND")
     if remedy.kind == "use_gpu":
         chosen = [gpu for gpu in gpus if gpu.uuid == remedy.gpu]
-        settings = selection_environment(chosen, gpus, facts.environment).items()
-        return replace(remedy, command=f"export {' '.join(map('='.join, settings))}")
+        settings = selection_environment(chosen, gpus, facts.environment)
+        return replace(remedy, command=shell.set_variables(settings))
     return remedy

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from ..attribution.survey import Snapshot, biggest_first
+from ..attribution.suspects import with_suspects
 from ..model import Gpu, Holder, State
 from ..servers import Server
 
@@ -50,7 +51,7 @@ def merge(by_server: Mapping[Server, State], local: Snapshot) -> Overview:
     merged = replace(
         oldest, gpus=balanced, holders=holders, waiting=line.waiting, reserved=line.reserved
     )
-    return Overview(merged, local, {holder.id: server for server, holder in found})
+    return Overview(with_suspects(merged), local, {holder.id: server for server, holder in found})
 
 
 def _without(terminal: Holder, pids: Set[int]) -> Holder:

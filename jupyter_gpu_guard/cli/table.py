@@ -53,7 +53,7 @@ def _heading(gpu: Gpu) -> Text:
 
 
 def _rows_on(gpu: Gpu, state: State, now: datetime) -> Iterator[tuple[str, str, str]]:
-    for holder in sorted(state.holders, key=lambda holder: -holder.bytes_on(gpu.uuid)):
+    for holder in sorted(state.holders, key=lambda holder: -holder.likely_bytes_on(gpu)):
         for usage in holder.usage:
             if usage.gpu == gpu.uuid and holder.state not in _AWAY:
                 yield holder.label, _amount(usage), _details(holder, now)

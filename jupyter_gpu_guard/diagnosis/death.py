@@ -10,10 +10,24 @@ from ..codec import parse_time
 from ..model import Finding
 from ..units import format_bytes
 from .facts import Facts
+from .figures import read_figures
+from .pressure import measure_pressure
+from .shortage import contention_with
 from .wording import candidates, certain
 
 # Numbers, since Windows has no name for SIGKILL.
 _SIGKILL, _SIGTERM = -9, -15
+#: On Windows a crash ends a process with the code of its exception.
+_WINDOWS_CRASHES = {
+    0xC0000005: "an access violation",
+    0xC0000017: "a lack of RAM",
+    0xC000001D: "an illegal instruction",
+    0xC00000FD: "a stack overflow",
+    0xC0000374: "a corrupted heap",
+    0xC0000409: "an abort",
+}
+_WINDOWS_CRASHES_OF_LIBRARIES = (0xC0000005, 0xC0000409)
+_FIRST_WINDOWS_CRASH, _WINDOWS_CTRL_C = 0xC0000000, 0xC000013A
 _STAMP = re.compile(r"\0(\d+\.\d{3})\0")
 _LAST_LINES = 40
 _LONGEST_LINE = 300
@@ -45,6 +59,8 @@ def testimony(words: str, returncode: int) -> tuple[str, ...]:
 
 
 def _describe_exit(returncode: int) -> str:
+    if returncode >= _FIRST_WINDOWS_CRASH:
+        return f"crashed with {_WINDOWS_CRASHES.get(returncode, 'an exception')} ({returncode:#x})"
     if returncode >= 0:
         return f"exited with status {returncode}"
     names = {number.value: number.name for number in signal.Signals}
@@ -72,11 +88,27 @@ def killed_for_ram(facts: Facts) -> Finding | None:
     )
 
 
+def starved_in_silence(facts: Facts) -> Finding | None:
+    """Blame the holders of a full GPU for a crash on Windows, where no last words are kept."""
+    if facts.returncode not in _WINDOWS_CRASHES_OF_LIBRARIES or not facts.witnessed:
+        return None
+    pressure = measure_pressure(facts, read_figures(""))
+    if not (pressure and pressure.full and pressure.crowded):
+        return None
+    opening = "The GPU was full, which is the likely cause."
+    finding = contention_with(opening, facts, pressure)
+    return replace(
+        finding,
+        evidence=(pressure.describe(), *finding.evidence),
+        candidates=candidates("program_bug", "library_mismatch"),
+    )
+
+
 def unexplained_death(facts: Facts, returncode: int, stderr: str) -> Finding | None:
     """``None`` for a death that has nothing to do with a GPU, as far as anyone can tell."""
     # Only a kernel that has imported a GPU framework has its stderr kept.
     used_a_gpu = stderr or (facts.holder and facts.holder.usage)
-    if returncode in (0, _SIGTERM) or not (used_a_gpu and facts.state.gpus):
+    if returncode in (0, _SIGTERM, _WINDOWS_CTRL_C) or not (used_a_gpu and facts.state.gpus):
         return None
     crashed = ("program_bug", "library_mismatch", "own_usage", "contention")
     return Finding(

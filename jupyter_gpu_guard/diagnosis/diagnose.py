@@ -33,6 +33,7 @@ def diagnose(text: str, facts: Facts) -> Finding | None:
 def _explain_death(stderr: str, facts: Facts, returncode: int) -> Finding | None:
     words = death.last_words(stderr, returncode)
     finding = death.killed_for_ram(facts) or explain(recognise(words), facts)
+    finding = finding or death.starved_in_silence(facts)
     finding = finding or death.unexplained_death(facts, returncode, stderr)
     if finding is None:
         return None

@@ -90,7 +90,8 @@ def _summary(match: Match, facts: Facts, figures: Figures, pressure: Pressure) -
         sentences.append(f"{room} was free at the start of the cell, and it needed over {needed}.")
     else:
         more = f", and asked for {format_bytes(asked)} more" if asked else ""
-        sentences.append(f"This process itself holds {format_bytes(own)} of the {total}{more}.")
+        held = f"{'at least ' if pressure.is_estimate else ''}{format_bytes(own)}"
+        sentences.append(f"This process itself holds {held} of the {total}{more}.")
     if uses := _uses(facts):
         listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in uses.items())
         sentences.append(f"In use: {listed}.")

@@ -38,11 +38,11 @@ def as_of_now(
             shortage=replace(shortage, over=True),
         )
 
-    largest = rivals[0].bytes_on(gpu.uuid) if rivals else 0
-    blamed = [rival for rival in rivals if 4 * rival.bytes_on(gpu.uuid) >= largest]
+    largest = rivals[0].likely_bytes_on(gpu) if rivals else 0
+    blamed = [rival for rival in rivals if 4 * rival.likely_bytes_on(gpu) >= largest]
     # What is left may be no more than the contexts of those who had the memory.
     if not gpu.exclusive and largest < (gpu.unattributed_bytes or 0):
-        blamed = [rival for rival in blamed if rival.id in finding.holders]
+        blamed = [rival for rival in blamed if rival.id in (*finding.holders, *gpu.suspects)]
     described = (describe_rival(rival, gpu, now) for rival in blamed[:2])
     needed, among = shortage.needed_bytes - own, {rival.id for rival in blamed}
     unchanged = not blamed and not finding.holders

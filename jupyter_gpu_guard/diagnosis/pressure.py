@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..model import Gpu, Holder
+from ..model import CONTEXT_BYTES, Gpu, Holder
 from ..room.remedies import HEADROOM_BYTES
 from ..units import GIB, MIB, format_bytes
 from ..visible_devices import visible_gpus
@@ -12,7 +13,7 @@ from .facts import Facts
 from .figures import Figures
 
 #: The most that a CUDA context adds to what a framework says it holds.
-_CONTEXT_BYTES = GIB
+_LARGEST_CONTEXT_BYTES = GIB
 #: A desktop or a stray context takes less than this share, and is nobody's real trouble.
 _BYSTANDER_SHARE = 0.2
 #: Less than any context takes.
@@ -33,6 +34,12 @@ class Pressure:
     #: The other holders that are known, or assumed, to have been there. Biggest first.
     rivals: tuple[Holder, ...]
     from_message: bool = False
+    #: The driver gave no sizes by process, so how the memory was shared is a guess.
+    is_estimate: bool = False
+
+    @property
+    def has_unsized_desktop(self) -> bool:
+        return self.gpu is not None and _has_unsized_desktop(self.gpu, self.rivals)
 
     @property
     def full(self) -> bool:
@@ -42,20 +49,22 @@ class Pressure:
     def crowded(self) -> bool:
         """Others held enough to matter."""
         # On a small card a desktop alone passes that share, beside a process that took the rest.
-        outweighed = self.others < min(_CONTEXT_BYTES, self.own or 0)
+        outweighed = self.others < min(_LARGEST_CONTEXT_BYTES, self.own or 0)
         return self.others >= self.total * _BYSTANDER_SHARE and not outweighed
 
     @property
     def could_never_fit(self) -> bool:
         """The request is too large even with the GPU to itself."""
         # An up-front request for "nearly everything" is sized with the context in mind.
-        kept = self.own if self.own and self.own > _CONTEXT_BYTES else 0
+        kept = self.own if self.own and self.own > _LARGEST_CONTEXT_BYTES else 0
         return self.requested is not None and self.requested + kept > self.total
 
     def describe(self) -> str:
         source = "By the message" if self.from_message else "By the driver"
+        if self.is_estimate:
+            source = "By an estimate"
         where = f"GPU {self.gpu.index}" if self.gpu else "the GPU"
-        held = "held about" if self.from_message else "held"
+        held = "held about" if self.from_message or self.is_estimate else "held"
         own = "" if self.own is None else f"this process {held} {format_bytes(self.own)}, "
         asked = f" It asked for {format_bytes(self.requested)} more." if self.requested else ""
         return (
@@ -91,13 +100,13 @@ def _by_driver(facts: Facts, gpu: Gpu, requested: int | None) -> Pressure | None
         return None
     present = facts.state.rivals_on(gpu, facts.holder_id)
     rivals = tuple(rival for rival in present if rival.id not in facts.newcomers)
-    late = sum(rival.bytes_on(gpu.uuid) for rival in present if rival.id in facts.newcomers)
+    late = sum(rival.likely_bytes_on(gpu) for rival in present if rival.id in facts.newcomers)
     usage = [use for use in facts.holder.usage if use.gpu == gpu.uuid] if facts.holder else []
     own = sum(use.bytes or 0 for use in usage)
     others = gpu.used_bytes - own - late
-    if any(use.basis != "driver" for use in usage):
-        # What the driver does not attribute may be this process's own.
+    if is_estimate := any(use.basis != "driver" for use in usage):
         others = sum(rival.bytes_on(gpu.uuid) for rival in rivals)
+        others += _unattributed_of_rivals(facts, gpu, rivals, own)
     measured = (facts.pid or facts.holder) and all(use.bytes is not None for use in usage)
     return Pressure(
         gpu,
@@ -107,7 +116,23 @@ def _by_driver(facts: Facts, gpu: Gpu, requested: int | None) -> Pressure | None
         max(others, 0),
         requested,
         rivals,
+        is_estimate=is_estimate,
     )
+
+
+def _unattributed_of_rivals(facts: Facts, gpu: Gpu, rivals: Sequence[Holder], own: int) -> int:
+    """Guess how much of the unattributed memory is the rivals' and not this process's own."""
+    rest = max((gpu.unattributed_bytes or 0) - CONTEXT_BYTES, 0)
+    suspects = sum(rival.id in gpu.suspects for rival in rivals)
+    if facts.holder_id not in gpu.suspects:
+        return rest if suspects or (not gpu.suspects and _has_unsized_desktop(gpu, rivals)) else 0
+    if suspects and gpu.uuid in facts.limits:  # TensorFlow's pool is as large as its limit.
+        return max(rest + own - facts.limits[gpu.uuid][0], 0)
+    return rest * suspects // len(gpu.suspects)
+
+
+def _has_unsized_desktop(gpu: Gpu, rivals: Sequence[Holder]) -> bool:
+    return any(rival.kind == "desktop" and rival.is_unsized_on(gpu.uuid) for rival in rivals)
 
 
 def _by_message(facts: Facts, figures: Figures, seen: Pressure | None) -> Pressure | None:
@@ -134,5 +159,5 @@ def _own_by_message(facts: Facts, figures: Figures, total: int, now: int | None)
     if figures.process is not None:
         return max(figures.process, now or 0) if facts.witnessed else figures.process
     if figures.pool is not None and not (facts.witnessed and now and now > figures.pool):
-        return max(figures.pool + min(_CONTEXT_BYTES, total // 8), now or 0)
+        return max(figures.pool + min(_LARGEST_CONTEXT_BYTES, total // 8), now or 0)
     return now

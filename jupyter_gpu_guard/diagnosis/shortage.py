@@ -7,6 +7,7 @@ from ..room.remedies import HEADROOM_BYTES, remedies_for_room
 from ..room.wording import describe_rival
 from ..units import MIB, format_bytes
 from ..visible_devices import GROW_ON_DEMAND
+from . import shell
 from .facts import Facts
 from .pressure import Pressure
 from .signatures import Match
@@ -17,14 +18,15 @@ _LEFT_BY_TENSORFLOW = 2048 * MIB
 
 
 def contention(match: Match, facts: Facts, pressure: Pressure) -> Finding:
+    return contention_with(opening_for(match, pressure), facts, pressure)
+
+
+def contention_with(opening: str, facts: Facts, pressure: Pressure) -> Finding:
+    """Name those who had the memory, after an opening sentence that names nobody."""
     gpu, blamed = pressure.gpu, _blamed(pressure)
-    opening = opening_for(match, pressure)
     shortage = _shortage(facts, pressure, opening)
     if not (gpu and blamed):
-        summary = (
-            f"{opening} Processes that have ended, or cannot be seen from here, held "
-            f"{format_bytes(pressure.others)} of its {format_bytes(pressure.total)}."
-        )
+        summary = f"{opening} {_unnamed(pressure)}"
         remedies = _room(facts, pressure, ())
         return Finding("contention", summary, remedies=remedies, shortage=shortage)
     described = [describe_rival(holder, gpu, facts.observed_at) for holder in blamed]
@@ -32,10 +34,25 @@ def contention(match: Match, facts: Facts, pressure: Pressure) -> Finding:
         "contention",
         " ".join((opening, *described[:2])),
         holders=tuple(holder.id for holder in blamed),
-        evidence=tuple(described[2:]),
+        evidence=(*described[2:], *([_unattributed(gpu)] if gpu.suspects else [])),
         remedies=_room(facts, pressure, blamed),
         shortage=shortage,
     )
+
+
+def _unnamed(pressure: Pressure) -> str:
+    """Say who had the memory, when no holder can be blamed."""
+    if pressure.gpu and pressure.gpu.note and pressure.has_unsized_desktop:
+        return _unattributed(pressure.gpu)
+    return (
+        "Processes that have ended, or cannot be seen from here, held "
+        f"{'about ' if pressure.is_estimate else ''}"
+        f"{format_bytes(pressure.others)} of its {format_bytes(pressure.total)}."
+    )
+
+
+def _unattributed(gpu: Gpu) -> str:
+    return f"{format_bytes(gpu.unattributed_bytes)} is unattributed. {gpu.note}"
 
 
 def opening_for(match: Match, pressure: Pressure) -> str:
@@ -55,7 +72,7 @@ def _blamed(pressure: Pressure) -> tuple[Holder, ...]:
         return ()
     if pressure.gpu.exclusive:
         return tuple(rival for rival in pressure.rivals if rival.kind != "desktop")
-    sizes = [rival.bytes_on(pressure.gpu.uuid) for rival in pressure.rivals]
+    sizes = [rival.likely_bytes_on(pressure.gpu) for rival in pressure.rivals]
     least = max(max(sizes, default=0) / 4, pressure.others / 12)
     return tuple(rival for rival, size in zip(pressure.rivals, sizes, strict=True) if size >= least)
 
@@ -125,8 +142,9 @@ def capped(facts: Facts, pressure: Pressure) -> Finding | None:
 
 
 def preallocation(match: Match, facts: Facts, pressure: Pressure) -> Finding:
-    settings = " ".join(f"{name}={value}" for name, value in GROW_ON_DEMAND.items())
-    remedy = Remedy("command", "Take memory only as needed", command=f"export {settings}")
+    remedy = Remedy(
+        "command", "Take memory only as needed", command=shell.set_variables(GROW_ON_DEMAND)
+    )
     if facts.holder and facts.holder.kernel:
         remedy = Remedy("grow_on_demand", "Restart to grow on demand", facts.holder_id)
     summary = (

@@ -13,6 +13,7 @@ from functools import partial
 
 from ..allowed import with_actions
 from ..attribution.survey import KernelFacts, Snapshot, Survey, as_stale
+from ..attribution.suspects import with_suspects
 from ..concurrency import Signal, Tasks, in_thread
 from ..driver import problems
 from ..kernels.kernel import Kernel
@@ -159,10 +160,11 @@ class Monitor:
 
     def _amend(self, snapshot: Snapshot) -> Snapshot:
         untouched = set(map(id, snapshot.state.holders))
-        snapshot = replace(snapshot, state=with_kernels(snapshot, self._registry.kernels.values()))
+        state = with_kernels(snapshot, self._registry.kernels.values())
+        snapshot = replace(snapshot, state=with_suspects(state))
         for view in self._views:
             snapshot = replace(snapshot, state=view(snapshot))
-        state = snapshot.state
+        state = with_suspects(snapshot.state)  # A Hub may have named some of the memory since.
         holders = tuple(
             holder
             if id(holder) in untouched
@@ -192,6 +194,7 @@ def _facts(kernel: Kernel, launch: Launch, gpus: Sequence[Gpu]) -> KernelFacts:
         {gpu: device["reserved_bytes"] or None for gpu, device in devices},
         {gpu: device["managed_bytes"] for gpu, device in devices if device["managed_bytes"]},
         # ipykernel also listens for the output of forked children.
+        has_reported=bool(launch.agent.status),
         own_ports=channels + (listing.speaks_python and sys.platform != "win32"),
     )
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from ..allowed import is_spared
-from ..model import Action, Gpu, Holder, ParkMethodName
+from ..model import CONTEXT_BYTES, Action, Gpu, Holder, ParkMethodName
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ def _gain(
     if method == "tensors":
         return holder.memory.movable_on(gpu.uuid) if holder.memory else 0
     if action == "end" and holder.kind == "kernel":
-        return sum(job.bytes_on(gpu.uuid) for job in holder.jobs)
+        return size_of_jobs(holder, gpu)
     # Another program's kernel cannot say what it would give back, and trying costs nothing.
     if action != "release" or (holder.kind == "process" and holder.kernel is None):
         return size_at_most(holder, gpu)
@@ -163,9 +163,19 @@ def _gain(
 
 
 def size_at_most(holder: Holder, gpu: Gpu) -> int:
-    """Where the driver gives no figure, whatever is unattributed may be this holder's."""
-    unsized = any(usage.basis != "driver" for usage in holder.usage if usage.gpu == gpu.uuid)
-    return holder.bytes_on(gpu.uuid) + ((gpu.unattributed_bytes or 0) if unsized else 0)
+    """Return the most that it can have on a GPU. A suspect may have all that is unattributed."""
+    known, rest = holder.bytes_on(gpu.uuid), gpu.unattributed_bytes or 0
+    if holder.id in gpu.suspects:
+        return known + rest
+    # Its context goes with it, but that guess is no reason to pick on a small holder.
+    return known + (min(rest, CONTEXT_BYTES, known) if holder.is_unsized_on(gpu.uuid) else 0)
+
+
+def size_of_jobs(holder: Holder, gpu: Gpu) -> int:
+    """Return the most that the jobs which were started in it can have on a GPU."""
+    is_suspect = holder.id in gpu.suspects and any(job.is_on(gpu.uuid) for job in holder.jobs)
+    known = sum(job.bytes_on(gpu.uuid) for job in holder.jobs)
+    return known + ((gpu.unattributed_bytes or 0) if is_suspect else 0)
 
 
 def _last_used(holder: Holder) -> float:

@@ -11,13 +11,10 @@ from itertools import accumulate
 from operator import itemgetter
 from typing import Literal
 
-from ..model import Action, Gpu, Holder, State
-from ..units import MIB
+from ..model import CONTEXT_BYTES, Action, Gpu, Holder, State
 from ..visible_devices import freest
 from .giving_way import Step, Ways
 
-#: What a holder that has let go of everything may still keep.
-_CONTEXT_BYTES = 512 * MIB
 _MOST_NAMED = 3
 
 
@@ -217,7 +214,7 @@ class _Card:
         index = bisect_left(self._running_totals, shortfall, 1) - 1
         if self._running_totals[0] >= shortfall or index == len(self._sizes):
             return 0
-        return max(self._sizes[index] - _CONTEXT_BYTES - shortfall, 0)
+        return max(self._sizes[index] - CONTEXT_BYTES - shortfall, 0)
 
     @cached_property
     def capacity(self) -> int:
@@ -232,15 +229,16 @@ class _Card:
             self._named[key] = tuple(
                 holder
                 for size, holder in rivals
-                if self.gpu.exclusive
-                or size >= least
-                or any(u.basis != "driver" for u in holder.usage)
+                if self.gpu.exclusive or size >= least or holder.id in self.gpu.suspects
             )
         return self._named[key]
 
     @cached_property
     def _largest(self) -> dict[str, tuple[int, Holder]]:
-        largest = sorted(self.holders, key=itemgetter(0), reverse=True)[: _MOST_NAMED + 1]
+        likely = self.holders
+        if self.gpu.suspects:
+            likely = [(holder.likely_bytes_on(self.gpu), holder) for _, holder in likely]
+        largest = sorted(likely, key=itemgetter(0), reverse=True)[: _MOST_NAMED + 1]
         return {holder.id: (size, holder) for size, holder in largest}
 
     @cached_property

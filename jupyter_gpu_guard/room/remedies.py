@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..allowed import as_if_consented, without_driver
 from ..model import Action, Gpu, Holder, Remedy, State
 from ..units import GIB, MIB, format_bytes
-from .giving_way import Step, Ways, size_at_most
+from .giving_way import Step, Ways, size_at_most, size_of_jobs
 from .planner import Need, plan
 
 #: With less than this free, a context and the handles of cuDNN and cuBLAS may not fit.
@@ -103,7 +103,7 @@ def _as_remedy(steps: Sequence[Step], gpu: Gpu, shortfall: int) -> Remedy:
 def _for_step(step: Step, gpu: Gpu, spare: int) -> Remedy:
     """Return the remedy for one step, which may free ``spare`` bytes less than it could."""
     holder = step.holder
-    in_jobs = sum(job.bytes_on(gpu.uuid) for job in holder.jobs)
+    in_jobs = size_of_jobs(holder, gpu)
     # An outside kernel could be ended whole, which is needless where its jobs are enough.
     if step.action == "end" and holder.kind != "terminal" and in_jobs >= max(step.gain - spare, 1):
         return end_children(holder, gpu)
@@ -113,7 +113,7 @@ def _for_step(step: Step, gpu: Gpu, spare: int) -> Remedy:
 
 
 def end_children(holder: Holder, gpu: Gpu) -> Remedy:
-    there = [child for child in holder.jobs if child.bytes_on(gpu.uuid)]
+    there = [child for child in holder.jobs if child.is_on(gpu.uuid)]
     name = there[0].name if len(there) == 1 else f"{len(there)} child processes"
     pids = tuple(child.pid for child in there)
     return Remedy("end", f"End {name} in {holder.label}", holder.id, pids=pids)

@@ -15,16 +15,21 @@ _WORTH_SAYING = timedelta(minutes=1)
 
 def describe_holder(holder: Holder, gpu: Gpu, now: datetime) -> str:
     """As in "finetune.ipynb holds 17.2 of 24 GiB and has been idle for 3 h", with no stop."""
-    held = holder.bytes_on(gpu.uuid)
-    if not held:
-        amount = f"an unknown amount of GPU {gpu.index}"
-    elif gpu.total_bytes:
-        total = format_bytes(gpu.total_bytes)
-        amount = f"{format_bytes(held).removesuffix(total[-4:])} of {total}"
-    else:
-        amount = format_bytes(held)
     origin = f", left over from {holder.origin}," if holder.origin else ""
-    return f"{holder.label}{origin} holds {amount}{_activity(holder, now)}"
+    return f"{holder.label}{origin} {_holding(holder, gpu)}{_activity(holder, now)}"
+
+
+def _holding(holder: Holder, gpu: Gpu) -> str:
+    if holder.id in gpu.suspects:
+        holds = "probably holds most" if len(gpu.suspects) == 1 else "may hold much"
+        return f"{holds} of the {format_bytes(gpu.unattributed_bytes)} that is unattributed"
+    if not (held := holder.bytes_on(gpu.uuid)):
+        return f"holds an unknown amount of GPU {gpu.index}"
+    amount = format_bytes(held)
+    if gpu.total_bytes:
+        total = format_bytes(gpu.total_bytes)
+        amount = f"{amount.removesuffix(total[-4:])} of {total}"
+    return f"holds at least {amount}" if holder.is_unsized_on(gpu.uuid) else f"holds {amount}"
 
 
 def describe_rival(holder: Holder, gpu: Gpu, now: datetime) -> str:

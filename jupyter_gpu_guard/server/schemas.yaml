@@ -107,6 +107,10 @@ Gpu:
     utilization_percent: { type: [integer, 'null'], minimum: 0, maximum: 100 }
     problem: { $ref: '#/OptionalFinding' }
     note: { $ref: '#/Text', description: What the unattributed memory probably is }
+    suspects:
+      type: array
+      items: { type: string }
+      description: Where the driver gives no sizes, the ids of the holders that probably have most of the unattributed memory
     overcounted: { type: boolean, description: The holders add up to more than is used }
     unified: { type: boolean, description: The GPU shares host RAM and the figures are the host's }
     exclusive: { type: boolean, description: The GPU takes one process at a time }
@@ -173,6 +177,7 @@ GpuMemory:
     live_bytes: { type: integer }
     releasable_bytes: { $ref: '#/Size' }
     movable_bytes: { type: integer }
+    is_complete: { type: boolean, description: A framework uses this GPU and reports all of its pool there }
 KernelTraits:
   type: object
   properties:

@@ -1,0 +1,76 @@
+"""A driver like WSL2's, whose lists name no process here and give no sizes."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from machines.story import install_kernel, sizes, state_with
+from support.cells import take
+from support.server import SharedServer
+from support.waiting import eventually
+
+from jupyter_gpu_guard.simulator import Simulator
+from jupyter_gpu_guard.units import GIB
+
+
+@pytest.fixture(scope="module")
+def only_server(tmp_path_factory):
+    home = tmp_path_factory.mktemp("wsl")
+    with SharedServer(home, Simulator(home / "simulator", wddm=True)) as server:
+        yield server
+
+
+@pytest.fixture
+def server(only_server):
+    yield only_server
+    print(only_server.log)
+    only_server.reset()
+
+
+@pytest.fixture
+def simulator(only_server):
+    return only_server.simulator
+
+
+def remedy_under_the_error(server, label):
+    """Fail a cell beside a small notebook, check who is named, and apply the first remedy."""
+    server.notebook("small.ipynb").run(take("few", 0.01))
+    server.notebook("asked.ipynb").run("import torch; torch.cuda.is_available()")
+    suspect = server.holder(label, state="idle")
+    notebook = server.notebook("next.ipynb")
+    notebook.run(take("batch", 4), fails=True)
+
+    def finding():
+        (explanation,) = notebook.info()["explanations"] or [None]
+        assert explanation and explanation["finding"]["holders"] == [suspect["id"]]  # noqa: PT018
+        return explanation["finding"]
+
+    def is_settled(state):
+        listed = sizes(state).keys() == {label, "small.ipynb", "next.ipynb"}
+        return listed and state["gpus"][0]["suspects"] == [suspect["id"]]
+
+    state = state_with(server, is_settled)
+    assert sizes(state)[label] is None
+    assert f"probably in {label}" in state["gpus"][0]["note"]
+    assert f"{label} probably holds most" in eventually(finding)["summary"]
+    (remedy,) = eventually(finding)["remedies"]
+    assert server.do(suspect, remedy["kind"])["freed_bytes"] >= 9 * GIB
+    notebook.run(take("batch", 4))
+    return remedy["kind"]
+
+
+def test_a_script_that_the_driver_does_not_list_is_named(server, cli):
+    cli.hold(9, "train.py")
+    label = server.holder(kind="process")["label"]
+
+    assert label.endswith("train.py")
+    assert f"probably in {label}" in cli("status").stdout
+    assert remedy_under_the_error(server, label) == "end"
+
+
+def test_a_kernel_in_another_language_is_named(server):
+    program = Path(__file__).with_name("sizes_kernel.py")
+    install_kernel(server, "sizes", [sys.executable, program], language="sizes")
+    server.notebook("other.ipynb", kernel_name="sizes").run(str(9 * GIB))
+
+    assert remedy_under_the_error(server, "other.ipynb") == "restart"
