@@ -27,6 +27,10 @@ export default defineConfig(
           selector:
             'JSXAttribute[name.name="dangerouslySetInnerHTML"], [property.name="innerHTML"]',
           message: 'Names and error output come from users, and must stay text.'
+        },
+        {
+          selector: 'MemberExpression[property.name="addCommand"]',
+          message: 'Use `addCommand` of once.ts, so that the command cannot run twice.'
         }
       ]
     }

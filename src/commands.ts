@@ -16,6 +16,8 @@ export const CommandIDs = {
   pin: 'gpu-guard:pin',
   /** `{holder}` */
   restartToGrow: 'gpu-guard:restart-to-grow',
+  /** `{holder}`. Unlike `end`, it takes an outside kernel itself even if that has jobs. */
+  endHolder: 'gpu-guard:end-holder',
   releaseAll: 'gpu-guard:release-all',
   parkByDriver: 'gpu-guard:park-by-driver',
   /** `{on}` to set it, and not to toggle it. */

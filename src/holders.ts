@@ -3,7 +3,7 @@
 import type { TranslationBundle } from '@jupyterlab/translation';
 
 import shared from './api/shared.json';
-import type { Action, GpuMemory, Holder, Preferences, Usage } from './api/types';
+import type { Action, GpuMemory, Holder, Usage } from './api/types';
 import { formatBytes, formatFacts, formatSince, MINUTE_MS } from './format';
 
 const NOTICEABLE_BYTES = shared.noticeable_bytes;
@@ -60,26 +60,32 @@ export function movesTensors({ kernel }: Holder): boolean {
 }
 
 /** Whether the driver could park it, if need be once the user has consented. */
-export function driverCouldPark(holder: Holder, preferences: Preferences | null): boolean {
+export function driverCouldPark(holder: Holder): boolean {
   const { kernel } = holder;
-  const isOpen =
-    preferences && (preferences.allow_park || !preferences.locked.includes('allow_park'));
-  return !!(
-    isOpen &&
-    isIdleKernel(holder) &&
-    holder.bytes &&
-    kernel &&
-    !kernel.park_refusal &&
-    !kernel.cell_waits
-  );
+  const works = kernel?.needs_park_consent || kernel?.park_methods.includes('driver');
+  return !!works && isIdleKernel(holder) && !kernel?.cell_waits;
 }
 
 /** The server's actions, and Park where only the user's consent is missing. */
-export function offeredActions(holder: Holder, preferences: Preferences | null): Action[] {
-  const lacksConsent = !preferences?.allow_park && driverCouldPark(holder, preferences);
+export function offeredActions(holder: Holder): Action[] {
+  const lacksConsent = holder.kernel?.needs_park_consent && driverCouldPark(holder);
   return lacksConsent && !holder.actions.includes('park')
     ? [...holder.actions, 'park']
     : holder.actions;
+}
+
+/** Why an idle PyTorch kernel cannot be parked by tensors, where that would matter. */
+export function whyTensorsStay(holder: Holder): string | null {
+  const { kernel, memory } = holder;
+  const hasTensors =
+    memory?.frameworks.includes('pytorch') && (memory.live_bytes ?? 0) >= NOTICEABLE_BYTES;
+  const reason = hasTensors && isIdleKernel(holder) ? kernel!.tensors_refusal : null;
+  return reason === shared.parking_forbidden ? null : reason;
+}
+
+/** Whether its End is for a kernel's child processes, and leaves the kernel. */
+export function endsJobs({ kind, jobs }: Holder): boolean {
+  return kind !== 'terminal' && jobs.length > 0;
 }
 
 function isSizeable({ bytes }: Holder): boolean {
@@ -93,11 +99,7 @@ export function releaseWouldHelp(holder: Holder, gpu?: string): boolean {
 }
 
 /** The actions that earn a button, gentlest first. What loses work is the last resort. */
-export function suggestedActions(
-  holder: Holder,
-  preferences: Preferences | null,
-  gpu?: string
-): Action[] {
+export function suggestedActions(holder: Holder, gpu?: string): Action[] {
   const children = holder.jobs.flatMap(job => job.usage);
   const mostlyChildren = 2 * sum(children.map(usage => usage.bytes)) >= (holder.bytes ?? Infinity);
   const inTheWay = holder.kind === 'leftover' || (holder.state === 'idle' && isSizeable(holder));
@@ -113,7 +115,7 @@ export function suggestedActions(
     restart: (inTheWay && holder.usage.length > 0) || holder.state === 'lost',
     end: inTheWay
   };
-  const offered = offeredActions(holder, preferences);
+  const offered = offeredActions(holder);
   const among = (actions: Action[]) =>
     actions.filter(action => helps[action] && offered.includes(action));
   // Moving tensors risks no more than Release does, so it leads where it frees twice as much.

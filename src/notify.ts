@@ -2,6 +2,7 @@ import { Dialog, Notification, showDialog } from '@jupyterlab/apputils';
 import type { TranslationBundle } from '@jupyterlab/translation';
 
 import { statusOf } from './api/client';
+import { isRepeatedClick } from './once';
 
 /** JupyterLab cuts a notification off after this many characters. */
 const LONGEST_MESSAGE = 140;
@@ -35,7 +36,11 @@ export function notify(
   };
   const options = {
     autoClose: sticky ? (false as const) : SHOWN_MS,
-    actions: message.length > LONGEST_MESSAGE ? [...actions, readAll] : actions
+    actions: (message.length > LONGEST_MESSAGE ? [...actions, readAll] : actions).map(action => ({
+      ...action,
+      callback: (event: MouseEvent) =>
+        isRepeatedClick(event) ? event.preventDefault() : action.callback(event)
+    }))
   };
   return id && Notification.update({ id, message, type, ...options })
     ? id

@@ -88,8 +88,13 @@ export interface IDocument {
   readonly cellFinished: ISignal<IDocument, CodeCell>;
 
   codeCells(): CodeCell[];
-  /** Run cells, and resolve when they have finished. */
+  /** Run those of the cells that are not running, and resolve when they have finished. */
   run(cells: readonly CodeCell[]): Promise<void>;
+  /**
+   * Do something and, if that resolves to true, run the cell again. A cell that has been run in
+   * another way meanwhile is not.
+   */
+  runAfter(first: () => Promise<unknown>, cell: CodeCell): Promise<void>;
   changeKernel(change: KernelChange): Promise<Kernel>;
   /** Have the kernel's next cell wait for room. */
   wait(request: WaitRequest): Promise<Kernel>;

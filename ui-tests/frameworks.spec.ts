@@ -53,8 +53,6 @@ test("Park gives TensorFlow's pool to the next notebook", async ({ lab }) => {
   const forgotten = await lab.notebook('forgotten.ipynb', [
     'import tensorflow as tf\nweights = tf.identity([7.0, 8.0, 9.0])'
   ]);
-  await lab.command('gpu-guard:allow-park');
-  await button(lab.dialog, 'Turn On Parking').click();
   await forgotten.run(0);
   const next = await lab.notebook('next.ipynb', [
     'import tensorflow as tf\nbatch = tf.zeros([2**30])\nprint("it fits")'
@@ -68,7 +66,8 @@ test("Park gives TensorFlow's pool to the next notebook", async ({ lab }) => {
 
   await expect(next.output(0)).toContainText('ResourceExhaustedError', { timeout: 90_000 });
   await expect(next.finding(0)).toContainText('forgotten.ipynb holds 9.5 of 11 GiB');
-  await button(next.finding(0), 'Park forgotten.ipynb and run again').click();
+  await button(next.finding(0), 'Park forgotten.ipynb with the driver and run again').click();
+  await button(lab.dialog, 'Turn On Parking').click();
   await expect(next.output(0)).toContainText('it fits');
   await expect(row).toContainText('parked');
 

@@ -33,6 +33,10 @@ test('a question shows all that would go, and is asked again when that changes',
     await lab.dialog
       .getByLabel('Drop model (2.1 GiB), the history too, which frees about 2.1 GiB')
       .check();
+    await expect(lab.dialog).toContainText('may hold the only copy of a model');
+    await expect(lab.dialog).not.toContainText('That frees nothing.');
+    await lab.expectAccessible();
+    await page.screenshot({ path: test.info().outputPath('wider drop.png') });
     await button(lab.dialog, 'Drop').click();
     await expect(lab.toast(/Dropped p, model, the history.*freed 2.1 GiB/)).toBeVisible();
   });

@@ -3,7 +3,7 @@ import type { ReadonlyPartialJSONObject as Args } from '@lumino/coreutils';
 import type { Action, ActionRequest, Holder } from '../api/types';
 import { actionCommand, CommandIDs } from '../commands';
 import { formatBytes } from '../format';
-import { movesTensors, releaseWouldHelp } from '../holders';
+import { endsJobs, movesTensors, releaseWouldHelp } from '../holders';
 import type { IHost } from '../host';
 import { attempt } from '../notify';
 import { askToAllowPark } from './parking';
@@ -39,7 +39,9 @@ export function actionCommands(host: IHost): Record<string, IActionCommand> {
     label: holder =>
       movesTensors(holder) && holder.memory
         ? trans.__('Park ~%1', formatBytes(holder.memory.movable_bytes, trans))
-        : trans.__('Park'),
+        : holder.kernel
+          ? trans.__('Park with the Driver')
+          : trans.__('Park'),
     labelForCurrent: trans.__('Park This Kernel'),
     caption: trans.__('Move its GPU memory to host RAM until a cell runs. Variables stay.'),
     underWay: label => trans.__('Parking %1…', label),
@@ -47,6 +49,13 @@ export function actionCommands(host: IHost): Record<string, IActionCommand> {
       method ? { method: method as ActionRequest['method'] } : {},
     prepare: async (_, { method }) =>
       method === 'tensors' || !!model.preferences?.allow_park || askToAllowPark(host)
+  };
+  const end: IActionCommand = {
+    action: 'end',
+    label: ({ kernel }) => (kernel ? trans.__('End Kernel…') : trans.__('End…')),
+    caption: trans.__('Terminate the process. Its unsaved work is lost.'),
+    underWay: label => trans.__('Ending %1…', label),
+    accept: trans.__('End')
   };
   return {
     [actionCommand('release')]: {
@@ -97,16 +106,14 @@ export function actionCommands(host: IHost): Record<string, IActionCommand> {
       underWay: label => trans.__('Shutting down %1…', label),
       accept: trans.__('Shut Down')
     },
+    [CommandIDs.endHolder]: end,
     [actionCommand('end')]: {
-      action: 'end',
-      label: ({ kind, jobs }) =>
-        kind === 'kernel'
-          ? trans._n('End Child Process…', 'End Child Processes…', jobs.length)
-          : trans.__('End…'),
-      caption: trans.__('Terminate the process. Its unsaved work is lost.'),
-      underWay: label => trans.__('Ending %1…', label),
-      accept: trans.__('End'),
-      choose: ({ kind, jobs }, { pids = kind === 'kernel' && jobs.map(({ pid }) => pid) }) =>
+      ...end,
+      label: holder =>
+        endsJobs(holder)
+          ? trans._n('End Child Process…', 'End Child Processes…', holder.jobs.length)
+          : end.label(holder),
+      choose: (holder, { pids = endsJobs(holder) && holder.jobs.map(({ pid }) => pid) }) =>
         pids ? { pids: pids as number[] } : {}
     }
   };

@@ -1,37 +1,72 @@
 /** The questions asked before anything is lost. The server says what would go. */
 
 import { Dialog, showDialog } from '@jupyterlab/apputils';
-import React from 'react';
+import React, { type ReactNode, useState } from 'react';
 
 import type { Action, ActionRequest, Cost, Holder } from '../api/types';
 import { formatBytes } from '../format';
 import type { IHost } from '../host';
 
+type Paragraphs = (string | false | null | undefined)[];
+
 export interface IQuestion {
   title: string;
-  paragraphs: (string | false | null | undefined)[];
+  paragraphs: Paragraphs;
   accept: string;
   cancel?: string;
-  checkbox?: string;
+  /** What stands under the paragraphs. */
+  rest?: ReactNode;
+}
+
+function asParagraphs(paragraphs: Paragraphs): ReactNode {
+  return paragraphs.map((text, index) => text && <p key={index}>{text}</p>);
 }
 
 /** Ask once. Enter cancels, so that a stray key loses nothing. */
 export function ask(question: IQuestion): Promise<Dialog.IResult<unknown>> {
-  const { title, paragraphs, accept, cancel, checkbox } = question;
+  const { title, paragraphs, accept, cancel, rest } = question;
   return showDialog({
     title,
     body: (
       <div className="jp-GpuGuard jp-GpuGuard-dialog">
-        {paragraphs.map((text, index) => text && <p key={index}>{text}</p>)}
+        {asParagraphs(paragraphs)}
+        {rest}
       </div>
     ),
-    checkbox: checkbox ? { label: checkbox } : null,
     buttons: [
       Dialog.cancelButton(cancel ? { label: cancel } : {}),
       Dialog.warnButton({ label: accept })
     ],
     defaultButton: 0
   });
+}
+
+interface IWiderProps {
+  cost: Cost;
+  wider: Cost;
+  label: string;
+  onChoice: (chosen: Cost) => void;
+}
+
+/** A drop that can be widened. The consequences that it shows are those of what is ticked. */
+function WiderDrop({ cost, wider, label, onChoice }: IWiderProps): JSX.Element {
+  const [chosen, setChosen] = useState(cost);
+  const onChange = () => {
+    const other = chosen === cost ? wider : cost;
+    setChosen(other);
+    onChoice(other);
+  };
+  return (
+    <>
+      <div className="jp-GpuGuard-dialog" role="status">
+        {asParagraphs(chosen.consequences)}
+      </div>
+      <label className="jp-GpuGuard-wider">
+        <input type="checkbox" checked={chosen === wider} onChange={onChange} />
+        {label}
+      </label>
+    </>
+  );
 }
 
 /** What else would go if the memory is to come free, with the size of each. */
@@ -66,13 +101,22 @@ export async function confirmCost(
   host: IHost
 ): Promise<ActionRequest | null> {
   const cost = await host.model.client.cost(holder.id, action, choice);
-  const { button, isChecked } = await ask({
+  const { wider } = cost;
+  let chosen = cost;
+  const { button } = await ask({
     title: cost.question,
     accept,
-    paragraphs: [news, ...cost.consequences],
-    checkbox: cost.wider ? describeWider(cost, cost.wider, host) : undefined
+    paragraphs: [news, ...(wider ? [] : cost.consequences)],
+    rest: wider && (
+      <WiderDrop
+        cost={cost}
+        wider={wider}
+        label={describeWider(cost, wider, host)}
+        onChoice={choice => (chosen = choice)}
+      />
+    )
   });
-  const { confirmation, working, names, history } = (isChecked && cost.wider) || cost;
+  const { confirmation, working, names, history } = chosen;
   const dropped = action === 'drop' ? { names, history } : {};
   return button.accept ? { ...choice, ...dropped, confirmation, force: working } : null;
 }

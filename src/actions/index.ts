@@ -10,6 +10,7 @@ import { formatDuration } from '../format';
 import { offeredActions } from '../holders';
 import { createHost } from '../host';
 import { attempt, notify } from '../notify';
+import { addCommand } from '../once';
 import { IDocuments, IGpuGuard } from '../tokens';
 import { actionCommands } from './catalog';
 import { askToAllowPark } from './parking';
@@ -38,7 +39,7 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
 
     for (const [id, command] of Object.entries(actionCommands(host))) {
       const { action, label, labelForCurrent = '', caption, accept } = command;
-      commands.addCommand(id, {
+      addCommand(commands, id, {
         caption,
         label: args => {
           const holder = args.holder && holderOf(args);
@@ -46,7 +47,7 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
         },
         isEnabled: args => {
           const holder = holderOf(args);
-          return !!holder && offeredActions(holder, model.preferences).includes(action);
+          return !!holder && offeredActions(holder).includes(action);
         },
         execute: async args => {
           // A question must describe the holder as it is now, and a finding may name a new one.
@@ -73,7 +74,7 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
       }
     });
 
-    commands.addCommand(CommandIDs.releaseAll, {
+    addCommand(commands, CommandIDs.releaseAll, {
       label: trans.__('Release All Idle Kernels'),
       caption: trans.__('Release all idle kernels. Variables stay.'),
       icon: args => (args.toolbar ? cleaningIcon : undefined),
@@ -88,7 +89,7 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
       }
     });
 
-    commands.addCommand(CommandIDs.open, {
+    addCommand(commands, CommandIDs.open, {
       label: trans.__('Open'),
       isEnabled: args => {
         const holder = holderOf(args);
@@ -102,7 +103,7 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
     });
 
     const pinTimeout = () => model.preferences?.pin_timeout ?? null;
-    commands.addCommand(CommandIDs.pin, {
+    addCommand(commands, CommandIDs.pin, {
       label: args => {
         const label = args.holder
           ? trans.__('Keep When Idle')
@@ -130,7 +131,7 @@ export const actionsPlugin: JupyterFrontEndPlugin<void> = {
       }
     });
 
-    commands.addCommand(CommandIDs.allowPark, {
+    addCommand(commands, CommandIDs.allowPark, {
       label: trans.__("Allow the Driver's Parking (Experimental)"),
       // A Hub's admin can allow it, but the consent to being parked unasked is the user's.
       isEnabled: () =>

@@ -28,6 +28,9 @@ export async function askToAllowPark(host: IHost, occasion?: string): Promise<bo
       trans.__(
         'It is experimental and has never been run on real hardware. If a restore fails, the kernel and its variables are lost. That can happen when another program takes GPU memory during the restore, or in an unsafe case that GPU Guard does not detect. Save what you cannot compute again.'
       ),
+      trans.__(
+        'Once it is on, taking turns and the idle policy may use it too, but only where tensors cannot be moved or would not free enough.'
+      ),
       describeProof(host)
     ]
   });

@@ -5,8 +5,9 @@ import type { ReadonlyPartialJSONObject as Args } from '@lumino/coreutils';
 
 import { reasonOf } from '../api/client';
 import type { Holder } from '../api/types';
+import { CommandIDs } from '../commands';
 import { formatBytes } from '../format';
-import { isIdleKernel, isSpared, sum } from '../holders';
+import { driverCouldPark, isIdleKernel, isSpared, sum, whyTensorsStay } from '../holders';
 import type { IHost } from '../host';
 import { describeError, notify } from '../notify';
 import type { IActionCommand } from './catalog';
@@ -37,15 +38,27 @@ export async function perform(
       notify(message, 'success', trans, { id });
       return true;
     } catch (error) {
+      const reason = await reasonOf(error);
       // With no notification yet, it was the question itself that could not be put.
-      if (!id || (await reasonOf(error)) !== 'changed') {
-        notify(describeError(error, trans), 'error', trans, { id });
+      if (!id || reason !== 'changed') {
+        const actions = action === 'park' && reason === 'unsafe' ? whatIsLeft(holder, host) : [];
+        notify(describeError(error, trans), 'error', trans, { id, actions });
         return false;
       }
       Notification.dismiss(id);
       [id, news] = [undefined, describeError(error, trans)];
     }
   }
+}
+
+/** After a park that found tensors that cannot move, a button for the driver's parking. */
+function whatIsLeft({ id }: Holder, { commands, model, trans }: IHost): Notification.IAction[] {
+  const holder = model.holder(id);
+  const byDriver = {
+    label: trans.__('Park with the Driver'),
+    callback: () => void commands.execute(CommandIDs.parkByDriver, { holder: id })
+  };
+  return holder && whyTensorsStay(holder) && driverCouldPark(holder) ? [byDriver] : [];
 }
 
 export function releasableKernels({ model }: IHost): Holder[] {

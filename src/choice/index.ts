@@ -1,40 +1,63 @@
 import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ITranslator } from '@jupyterlab/translation';
 
-import { ask } from '../actions/confirm';
+import { ask, type IQuestion } from '../actions/confirm';
 import type { GpuChoice, KernelChange } from '../api/types';
 import { CommandIDs } from '../commands';
 import { createHost, type IHost } from '../host';
 import { attempt, describeError, notify } from '../notify';
+import { addCommand } from '../once';
 import { type IDocument, IDocuments, IGpuGuard } from '../tokens';
 import { showChooser } from './chooser';
 import { describeVisible } from './words';
 
-/** Resolves to whether the kernel was restarted. */
-async function offerRestart(document: IDocument, host: IHost): Promise<boolean> {
-  const { model, trans } = host;
-  const { sessionContext } = document.panel;
+/** What a restart would lose now, and a value that changes when that does. */
+async function costOfRestart(
+  document: IDocument,
+  { model, trans }: IHost
+): Promise<{ consequences: IQuestion['paragraphs']; confirmation: string }> {
   // A kernel with nothing on a GPU is no holder, and the server has no cost for it.
   const cost = await model.client
     .cost(document.kernel?.holder_id ?? '', 'restart', {})
     .catch(() => null);
-  const busy = sessionContext.session?.kernel?.status === 'busy';
-  const { button } = await ask({
-    title: trans.__('Restart %1?', sessionContext.name),
-    accept: trans.__('Restart'),
-    cancel: trans.__('Later'),
-    paragraphs: [
-      trans.__('The kernel has already set up its GPUs, so this choice needs a restart.'),
-      ...(cost?.consequences ?? [
+  const busy = document.panel.sessionContext.session?.kernel?.status === 'busy';
+  return (
+    cost ?? {
+      consequences: [
         busy && trans.__('It is working right now, and that work will stop.'),
         trans.__('All of its variables will be lost.')
-      ])
-    ]
-  });
-  if (button.accept) {
-    await sessionContext.restartKernel();
+      ],
+      confirmation: String(busy)
+    }
+  );
+}
+
+/** Asks, again if the cost changes meanwhile. Resolves to whether the kernel was restarted. */
+async function offerRestart(document: IDocument, host: IHost): Promise<boolean> {
+  const { trans } = host;
+  const { sessionContext } = document.panel;
+  let occasion = trans.__(
+    'The kernel has already set up its GPUs, so this choice needs a restart.'
+  );
+  let cost = await costOfRestart(document, host);
+  for (;;) {
+    const { button } = await ask({
+      title: trans.__('Restart %1?', sessionContext.name),
+      accept: trans.__('Restart'),
+      cancel: trans.__('Later'),
+      paragraphs: [occasion, ...cost.consequences]
+    });
+    if (!button.accept) {
+      return false;
+    }
+    const shown = cost;
+    cost = await costOfRestart(document, host);
+    if (cost.confirmation === shown.confirmation) {
+      await sessionContext.restartKernel();
+      return true;
+    }
+    occasion = trans.__('%1 has changed since you were asked.', sessionContext.name);
   }
-  return button.accept;
 }
 
 /** Says what came of a choice that had to wait for a cell, without a dialog that nobody expects. */
@@ -99,7 +122,7 @@ export const choicePlugin: JupyterFrontEndPlugin<void> = {
     const host = createHost(app, model, translator);
     const { commands, trans } = host;
 
-    commands.addCommand(CommandIDs.chooseGpus, {
+    addCommand(commands, CommandIDs.chooseGpus, {
       label: trans.__('Choose GPUs…'),
       isEnabled: args => !!documents.resolve(args)?.kernel?.allowed_gpus.length,
       execute: async args => {
@@ -114,7 +137,7 @@ export const choicePlugin: JupyterFrontEndPlugin<void> = {
       }
     });
 
-    commands.addCommand(CommandIDs.growOnDemand, {
+    addCommand(commands, CommandIDs.growOnDemand, {
       label: trans.__('Grow on Demand in This Notebook'),
       caption: trans.__('TensorFlow and JAX take GPU memory only as they need it.'),
       isEnabled: args => !!documents.resolve(args)?.kernel,
@@ -126,7 +149,7 @@ export const choicePlugin: JupyterFrontEndPlugin<void> = {
       }
     });
 
-    commands.addCommand(CommandIDs.growAllOnDemand, {
+    addCommand(commands, CommandIDs.growAllOnDemand, {
       label: trans.__('Grow on Demand in All Notebooks'),
       caption: trans.__('From their next start, kernels take GPU memory only as they need it.'),
       isEnabled: () => model.preferences?.locked.includes('grow_on_demand') === false,

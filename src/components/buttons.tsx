@@ -8,6 +8,7 @@ import {
 import React, { type ButtonHTMLAttributes, type ReactNode } from 'react';
 
 import { useHost } from '../host';
+import { isRepeatedClick } from '../once';
 
 export interface IButtonProps extends ButtonHTMLAttributes<HTMLButtonElement> {
   primary?: boolean;
@@ -16,12 +17,18 @@ export interface IButtonProps extends ButtonHTMLAttributes<HTMLButtonElement> {
 }
 
 export function TextButton({ primary, waiting, onClick, ...props }: IButtonProps): JSX.Element {
+  // What only opens and closes can be clicked as fast as the user likes.
+  const mayRepeat = props['aria-expanded'] !== undefined;
   return (
     <Button
       small
       className={classes('jp-GpuGuard-button', { 'jp-mod-primary': !!primary })}
       aria-disabled={waiting}
-      onClick={waiting ? undefined : onClick}
+      onClick={event => {
+        if (!waiting && (mayRepeat || !isRepeatedClick(event))) {
+          onClick?.(event);
+        }
+      }}
       // In a notebook, Enter and the letters are otherwise the cell's shortcuts.
       data-lm-suppress-shortcuts
       {...props}

@@ -10,6 +10,7 @@ import { Buttons, TextButton } from '../components/buttons';
 import { View } from '../components/view';
 import { createHost } from '../host';
 import { describeError, notify } from '../notify';
+import { addCommand } from '../once';
 import { Section } from '../panel/section';
 import { IDocuments, IGpuGuard, IGpuGuardPanel } from '../tokens';
 import { Report } from './report';
@@ -71,11 +72,11 @@ export const doctorPlugin: JupyterFrontEndPlugin<void> = {
       }
     }
 
-    commands.addCommand(CommandIDs.checkMachine, {
+    addCommand(commands, CommandIDs.checkMachine, {
       label: trans.__('Doctor: Check This Machine'),
       execute: () => check(trans.__('This machine'))
     });
-    commands.addCommand(CommandIDs.checkKernel, {
+    addCommand(commands, CommandIDs.checkKernel, {
       label: trans.__("Doctor: Check This Kernel's Environment"),
       isEnabled: args => !!documents.resolve(args)?.kernelId,
       execute: args => {
@@ -83,7 +84,7 @@ export const doctorPlugin: JupyterFrontEndPlugin<void> = {
         return document && check(document.panel.sessionContext.name, document.kernelId);
       }
     });
-    commands.addCommand(CommandIDs.copyReport, {
+    addCommand(commands, CommandIDs.copyReport, {
       label: trans.__('Doctor: Copy the Report'),
       isEnabled: () => typeof shown !== 'string',
       execute: () => {

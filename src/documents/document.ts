@@ -7,6 +7,7 @@ import type { ITranslator } from '@jupyterlab/translation';
 import { Signal } from '@lumino/signaling';
 
 import type { JournalEntry, Kernel, KernelChange, WaitRequest } from '../api/types';
+import { UnderWay } from '../once';
 import type { IDocument, IGpuGuard } from '../tokens';
 
 abstract class Document<Panel extends NotebookPanel | ConsolePanel> implements IDocument {
@@ -34,7 +35,23 @@ abstract class Document<Panel extends NotebookPanel | ConsolePanel> implements I
   }
 
   abstract codeCells(): CodeCell[];
-  abstract run(cells: readonly CodeCell[]): Promise<void>;
+  protected abstract send(cells: readonly CodeCell[]): Promise<void>;
+
+  async run(cells: readonly CodeCell[]): Promise<void> {
+    const due = cells.filter(
+      cell => !cell.isDisposed && cell.model.executionState !== 'running' && !this._sent.has(cell)
+    );
+    if (due.length) {
+      await this._sent.once(due, () => this.send(due));
+    }
+  }
+
+  async runAfter(first: () => Promise<unknown>, cell: CodeCell): Promise<void> {
+    const count = cell.model.executionCount;
+    if ((await first()) && !cell.isDisposed && cell.model.executionCount === count) {
+      await this.run([cell]);
+    }
+  }
 
   changeKernel(change: KernelChange): Promise<Kernel> {
     const id = this.kernelId ?? '';
@@ -106,6 +123,8 @@ abstract class Document<Panel extends NotebookPanel | ConsolePanel> implements I
 
   private _lastTurn: Promise<unknown> = Promise.resolve();
   private _refreshIsQueued = false;
+  /** A console runs a copy of the cell, so the cell's own state does not show this. */
+  private readonly _sent = new UnderWay<CodeCell>();
 }
 
 export class NotebookDocument extends Document<NotebookPanel> {
@@ -153,7 +172,7 @@ export class NotebookDocument extends Document<NotebookPanel> {
     return this.panel.content.widgets.filter(cell => cell instanceof CodeCell);
   }
 
-  async run(cells: readonly CodeCell[]): Promise<void> {
+  protected async send(cells: readonly CodeCell[]): Promise<void> {
     const { content, sessionContext } = this.panel;
     await NotebookActions.runCells(content, cells, sessionContext, undefined, this._translator);
   }
@@ -176,7 +195,7 @@ export class ConsoleDocument extends Document<ConsolePanel> {
     return Array.from(this.panel.console.cells).filter(cell => cell instanceof CodeCell);
   }
 
-  async run(cells: readonly CodeCell[]): Promise<void> {
+  protected async send(cells: readonly CodeCell[]): Promise<void> {
     for (const cell of cells) {
       await this.panel.console.inject(cell.model.sharedModel.getSource());
     }

@@ -33,7 +33,7 @@ export function offerRemedy(
     offer && cell
       ? {
           label: trans.__('%1 and run again', offer.label),
-          apply: async () => (await offer.apply()) && !cell.isDisposed && document.run([cell])
+          apply: () => document.runAfter(offer.apply, cell)
         }
       : offer;
   const { holder, gpu, names, history, pids, method, also } = remedy;
@@ -80,7 +80,9 @@ export function offerRemedy(
     case 'restart':
     case 'shutdown':
     case 'end': {
-      const offer = run(actionCommand(remedy.kind), {
+      // With no PIDs the command would choose by itself, and the label has named the whole holder.
+      const endsAll = remedy.kind === 'end' && !pids.length;
+      const offer = run(endsAll ? CommandIDs.endHolder : actionCommand(remedy.kind), {
         holder,
         ...(pids.length ? { pids } : {}),
         ...(method && { method })

@@ -8,6 +8,7 @@ import { FindingNotice } from '../components/finding';
 import { Banner } from '../documents/banner';
 import { createHost, useHost } from '../host';
 import { attempt } from '../notify';
+import { addCommand } from '../once';
 import { type IDocument, IDocuments, IGpuGuard } from '../tokens';
 import { TakeTurns } from '../waiting/turns';
 import { offerRemedy } from './remedies';
@@ -48,7 +49,7 @@ export const warningPlugin: JupyterFrontEndPlugin<void> = {
         .follow(model.changed);
     });
 
-    commands.addCommand(CommandIDs.muteWarning, {
+    addCommand(commands, CommandIDs.muteWarning, {
       label: trans.__('Never Warn About a Full GPU in This Notebook'),
       isEnabled: args => !!documents.resolve(args)?.kernel,
       isToggled: args => !!documents.resolve(args)?.kernel?.muted,

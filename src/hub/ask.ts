@@ -3,6 +3,7 @@ import { InputDialog } from '@jupyterlab/apputils';
 import { actionCommand } from '../commands';
 import type { IHost } from '../host';
 import { attempt, notify } from '../notify';
+import { addCommand } from '../once';
 
 const LONGEST_NOTE = 200;
 
@@ -13,7 +14,7 @@ export function addAskCommand({ commands, model, trans }: IHost): void {
     return holder && isOpen && !model.isActingOn(holder.id) ? holder : undefined;
   };
 
-  commands.addCommand(actionCommand('ask'), {
+  addCommand(commands, actionCommand('ask'), {
     label: trans.__('Ask for It Back'),
     caption: trans.__('Ask the owner to release or park their idle GPU memory'),
     describedBy: { args: { type: 'object', properties: { holder: { type: 'string' } } } },

@@ -4,7 +4,7 @@ import { askToAllowPark } from '../actions/parking';
 import { statusOf } from '../api/client';
 import type { Answered, Outcome } from '../api/types';
 import { formatGpu } from '../format';
-import { movesTensors } from '../holders';
+import { isSpared, usageOn } from '../holders';
 import type { IHost } from '../host';
 import { describeError, notify } from '../notify';
 
@@ -70,7 +70,10 @@ export class Requests {
     this._answering.add(request.id);
     this.changed.emit();
     try {
-      const canPark = model.preferences?.allow_park || model.state?.holders.some(movesTensors);
+      const there = model.state?.holders.filter(one => request.gpus.some(gpu => usageOn(one, gpu)));
+      const canPark = there?.some(
+        one => one.kernel && !isSpared(one) && one.actions.includes('park')
+      );
       if (answer !== 'park' || canPark || (await askToAllowPark(this._host))) {
         const path = `requests/${request.id}`;
         const { message } = await model.client.request<Outcome>('POST', path, { answer });

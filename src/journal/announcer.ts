@@ -3,6 +3,7 @@ import { Notification } from '@jupyterlab/apputils';
 import { askToAllowPark } from '../actions/parking';
 import type { JournalEntry } from '../api/types';
 import { CommandIDs } from '../commands';
+import { driverCouldPark } from '../holders';
 import type { IHost } from '../host';
 import { notify } from '../notify';
 import { isUnrequested, summarizeNews } from './words';
@@ -15,9 +16,7 @@ export class Announcer {
     private readonly _storageKey: string
   ) {
     _host.model.changed.connect(this._onChanged, this);
-    _host.model.connected.connect(this._askForConsent, this);
     this._onChanged();
-    this._askForConsent();
   }
 
   private _onChanged(): void {
@@ -56,7 +55,16 @@ export class Announcer {
           displayType: 'accent' as const,
           callback: () => void commands.execute(CommandIDs.pin, { holder: entry.holder, on: true })
         };
-        const notice = { id: shown?.id, sticky: true, actions: holder.kernel ? [keep] : [] };
+        const review = {
+          label: trans.__('Allow Parking…'),
+          callback: () => void askToAllowPark(this._host, entry.message)
+        };
+        const lacksConsent =
+          entry.action === 'notify' &&
+          model.preferences?.idle_policy?.action === 'park' &&
+          driverCouldPark(holder);
+        const actions = [...(holder.kernel ? [keep] : []), ...(lacksConsent ? [review] : [])];
+        const notice = { id: shown?.id, sticky: true, actions };
         const id = notify(entry.message, 'warning', trans, notice);
         this._notices.set(entry.holder, { id, entry: entry.id });
       }
@@ -86,19 +94,6 @@ export class Announcer {
     this._unread = { id, entries: all };
   }
 
-  private _askForConsent(): void {
-    const { model, trans } = this._host;
-    if (model.preferences?.idle_policy?.needs_consent && !this._consent) {
-      const occasion = trans.__('This server would like to park your kernels when they are idle.');
-      const review = {
-        label: trans.__('Review…'),
-        callback: () => void askToAllowPark(this._host, occasion)
-      };
-      this._consent = notify(occasion, 'info', trans, { actions: [review] });
-    }
-  }
-
-  private _consent?: string;
   private _journal: readonly JournalEntry[] | null = null;
   private _unread: { id: string; entries: JournalEntry[] } | null = null;
   private readonly _notices = new Map<string, { id: string; entry: string }>();

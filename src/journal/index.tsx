@@ -9,6 +9,7 @@ import { CommandIDs } from '../commands';
 import { View } from '../components/view';
 import { formatFacts } from '../format';
 import { createHost, useHost } from '../host';
+import { addCommand } from '../once';
 import { Section } from '../panel/section';
 import { IGpuGuard, IGpuGuardPanel } from '../tokens';
 import { Announcer } from './announcer';
@@ -54,7 +55,7 @@ export const journalPlugin: JupyterFrontEndPlugin<void> = {
       share: 2
     });
 
-    commands.addCommand(CommandIDs.showJournal, {
+    addCommand(commands, CommandIDs.showJournal, {
       label: trans.__('Show Recent GPU Actions'),
       execute: () => {
         app.shell.activateById(panel.id);

@@ -7,7 +7,7 @@ import type { Holder, HolderDetails, Part } from '../api/types';
 import { actionCommand } from '../commands';
 import { IconButton } from '../components/buttons';
 import { formatBytes, formatFacts } from '../format';
-import { movesTensors } from '../holders';
+import { movesTensors, whyTensorsStay } from '../holders';
 import { useHost } from '../host';
 import { describeError } from '../notify';
 
@@ -76,7 +76,8 @@ function aboutParking(holder: Holder, trans: TranslationBundle): string[] {
     return [trans.__("Park moves PyTorch's tensors to host RAM. The CUDA context stays.")];
   }
   const reasons = [
-    memory?.frameworks.includes('pytorch') && kernel?.tensors_refusal,
+    // The row gives this reason itself where it matters.
+    memory?.frameworks.includes('pytorch') && !whyTensorsStay(holder) && kernel?.tensors_refusal,
     kernel?.park_refusal
   ];
   return [...new Set(reasons.filter(reason => typeof reason === 'string'))];

@@ -12,6 +12,7 @@ import { CommandIDs } from '../commands';
 import { openMenu } from '../components/menu';
 import { createHost } from '../host';
 import { gpuIcon } from '../icons';
+import { addCommand } from '../once';
 import { IGpuGuard, IGpuGuardPanel } from '../tokens';
 import { MemoryView } from './memory';
 import { Section } from './section';
@@ -62,7 +63,7 @@ export const panelPlugin: JupyterFrontEndPlugin<SidePanel> = {
     section.toolbar.addItem('release-all', releaseAll);
     section.toolbar.addItem('options', options);
 
-    commands.addCommand(CommandIDs.showPanel, {
+    addCommand(commands, CommandIDs.showPanel, {
       label: trans.__('Show GPU Guard'),
       execute: () => {
         app.shell.activateById(panel.id);
@@ -72,7 +73,7 @@ export const panelPlugin: JupyterFrontEndPlugin<SidePanel> = {
         requestAnimationFrame(() => memory.node.focus());
       }
     });
-    commands.addCommand(CommandIDs.openSettings, {
+    addCommand(commands, CommandIDs.openSettings, {
       label: trans.__('Settings…'),
       isVisible: () => commands.hasCommand('settingeditor:open'),
       execute: () => commands.execute('settingeditor:open', { query: name })

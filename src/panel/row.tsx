@@ -2,18 +2,21 @@ import { ellipsesIcon } from '@jupyterlab/ui-components';
 import type { Menu } from '@lumino/widgets';
 import React, { memo, useState } from 'react';
 
-import type { Action, Holder, Preferences, Usage } from '../api/types';
+import type { Action, Holder, Usage } from '../api/types';
 import { actionCommand, CommandIDs } from '../commands';
 import { Buttons, IconButton, TextButton, Toggle } from '../components/buttons';
 import { openMenu } from '../components/menu';
+import { Sentence } from '../components/notice';
 import { BETWEEN_FACTS, formatUsage } from '../format';
 import {
   driverCouldPark,
+  endsJobs,
   LOSSLESS_ACTIONS,
   movesTensors,
   offeredActions,
   suggestedActions,
-  summarize
+  summarize,
+  whyTensorsStay
 } from '../holders';
 import { useHost } from '../host';
 import { Details } from './details';
@@ -32,22 +35,26 @@ export function HolderRow(props: IRowProps): JSX.Element {
       {...props}
       summary={summarize(props.holder, model.now, trans, props.usage?.gpu)}
       acting={model.isActingOn(props.holder.id)}
-      preferences={model.preferences}
     />
   );
 }
 
-function menuItems(holder: Holder, preferences: Preferences | null): Menu.IItemOptions[] {
-  const offered = offeredActions(holder, preferences);
+function menuItems(holder: Holder): Menu.IItemOptions[] {
+  const offered = offeredActions(holder);
   const commandsOf = (actions: Action[]) =>
     actions.filter(action => offered.includes(action)).map(actionCommand);
   const { kernel, memory } = holder;
   const mayGrow = offered.includes('restart') && memory?.preallocated && !kernel?.grow_on_demand;
-  const hasBothMethods = movesTensors(holder) && driverCouldPark(holder, preferences);
+  const hasBothMethods = movesTensors(holder) && driverCouldPark(holder);
+  const hasTwoEnds = offered.includes('end') && holder.kind === 'process' && endsJobs(holder);
   const groups = [
     [...commandsOf(LOSSLESS_ACTIONS), ...(hasBothMethods ? [CommandIDs.parkByDriver] : [])],
     kernel ? [CommandIDs.pin] : [],
-    [...(mayGrow ? [CommandIDs.restartToGrow] : []), ...commandsOf(['restart', 'shutdown', 'end'])]
+    [
+      ...(mayGrow ? [CommandIDs.restartToGrow] : []),
+      ...commandsOf(['restart', 'shutdown', 'end']),
+      ...(hasTwoEnds ? [CommandIDs.endHolder] : [])
+    ]
   ];
   return groups
     .filter(group => group.length)
@@ -60,19 +67,19 @@ function menuItems(holder: Holder, preferences: Preferences | null): Menu.IItemO
 interface IDrawnProps extends IRowProps {
   summary: string;
   acting: boolean;
-  preferences: Preferences | null;
 }
 
 /** Memoized on everything that it shows: of a thousand rows, few change in a second. */
 const Row = memo(function Row(props: IDrawnProps) {
-  const { holder, usage, color, summary, acting, preferences } = props;
+  const { holder, usage, color, summary, acting } = props;
   const { commands, trans } = useHost();
   const [open, setOpen] = useState(false);
   const args = { holder: holder.id };
-  const menu = menuItems(holder, preferences);
-  const suggested = suggestedActions(holder, preferences, usage?.gpu).filter(action =>
+  const menu = menuItems(holder);
+  const suggested = suggestedActions(holder, usage?.gpu).filter(action =>
     commands.hasCommand(actionCommand(action))
   );
+  const tensorsStay = whyTensorsStay(holder);
   const title = holder.kernel?.paths.join('\n') || holder.label;
 
   return (
@@ -108,6 +115,11 @@ const Row = memo(function Row(props: IDrawnProps) {
           )}
         </div>
         {holder.note && <p className="jp-GpuGuard-muted">{holder.note}</p>}
+        {tensorsStay && (
+          <p className="jp-GpuGuard-muted">
+            {trans.__('Its tensors cannot be moved.')} <Sentence text={tensorsStay} />
+          </p>
+        )}
         {holder.kernel?.stays && <p className="jp-GpuGuard-muted">{holder.kernel.stays}</p>}
         {holder.progress && (
           <p className="jp-GpuGuard-progress" role="status">

@@ -9,6 +9,7 @@ import type { Gpu } from '../api/types';
 import { CommandIDs } from '../commands';
 import { createHost, type IHost } from '../host';
 import { attempt } from '../notify';
+import { addCommand } from '../once';
 import { type IDocument, IDocuments, IGpuGuard } from '../tokens';
 import { askHowMuch } from './amount';
 import { announceTurns, showWaits } from './notices';
@@ -43,8 +44,7 @@ async function runWhenRoom(
   const needed_bytes = Math.max(Math.ceil(bytes), wait?.kind === 'cell' ? wait.needed_bytes : 0);
   try {
     await document.wait({ gpu, needed_bytes });
-    // One that has been sent already would run twice.
-    void document.run(cells.filter(({ model }) => model.executionState !== 'running'));
+    void document.run(cells);
   } catch (error) {
     if ((await reasonOf(error)) !== 'no_agent') {
       throw error;
@@ -72,7 +72,7 @@ export const waitingPlugin: JupyterFrontEndPlugin<void> = {
       announceTurns(host, document, () => app.shell.activateById(document.panel.id));
     });
 
-    commands.addCommand(CommandIDs.runWhenRoom, {
+    addCommand(commands, CommandIDs.runWhenRoom, {
       label: args =>
         args.all
           ? trans.__('Run All Cells When the GPU Has Room…')
@@ -98,7 +98,7 @@ export const waitingPlugin: JupyterFrontEndPlugin<void> = {
       }
     });
 
-    commands.addCommand(CommandIDs.takeTurns, {
+    addCommand(commands, CommandIDs.takeTurns, {
       label: trans.__('Take Turns on the GPU'),
       caption: trans.__(
         'Idle notebooks give way by themselves when another needs their memory. Variables stay.'
@@ -109,7 +109,7 @@ export const waitingPlugin: JupyterFrontEndPlugin<void> = {
         attempt(model.changePreferences({ take_turns: !!on }), trans)
     });
 
-    commands.addCommand(CommandIDs.runParked, {
+    addCommand(commands, CommandIDs.runParked, {
       label: trans.__('Run without the GPU'),
       caption: trans.__(
         'Run this cell now, to read or save parked tensors. Its changes to variables are discarded.'
@@ -121,7 +121,7 @@ export const waitingPlugin: JupyterFrontEndPlugin<void> = {
       }
     });
 
-    commands.addCommand(CommandIDs.cancelRunWhenRoom, {
+    addCommand(commands, CommandIDs.cancelRunWhenRoom, {
       label: trans.__('Stop Waiting for Room on the GPU'),
       // The line also has the kernels of the user's other servers.
       isEnabled: args =>

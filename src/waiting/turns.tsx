@@ -5,6 +5,7 @@ import type { Finding } from '../api/types';
 import { CommandIDs } from '../commands';
 import { TextButton } from '../components/buttons';
 import { type IHost, useHost } from '../host';
+import { isRepeatedClick } from '../once';
 import type { IDocument } from '../tokens';
 import { cellWithSource, keepLine } from './line';
 
@@ -19,7 +20,7 @@ export function TurnsSwitch(): JSX.Element {
       aria-checked={commands.isToggled(id)}
       disabled={isLocked}
       title={isLocked ? trans.__("The server's settings decide this.") : commands.caption(id)}
-      onClick={() => void commands.execute(id)}
+      onClick={event => isRepeatedClick(event) || void commands.execute(id)}
     >
       <span className="jp-switch-label">{trans.__('Take turns')}</span>
       <span className="jp-switch-track" aria-hidden />
@@ -42,14 +43,13 @@ export function TakeTurns(props: {
     return null;
   }
   const label = trans.__('Take turns from now on');
-  const turnOn = async () => {
+  const turnOn = () => commands.execute(id, { on: true });
+  const onClick = () => {
     document.focus(cell);
-    if ((await commands.execute(id, { on: true })) && cell) {
-      await document.run([cell]);
-    }
+    void (cell ? document.runAfter(turnOn, cell) : turnOn());
   };
   return (
-    <TextButton title={commands.caption(id)} onClick={() => void turnOn()}>
+    <TextButton title={commands.caption(id)} onClick={onClick}>
       {cell ? trans.__('%1 and run again', label) : label}
     </TextButton>
   );

@@ -85,9 +85,15 @@ test('a user asks for idle memory, its owner releases it, and the admin sees it'
     await expect(rowOf(names.asker)).toContainText('3.3 GiB');
   });
 
-  await test.step("the admin's request is answered by the owner's server", async () => {
+  await test.step("the admin's Park needs no consent, and a refusal is shown in its row", async () => {
     await button(rowOf(names.owner), 'Park').click();
-    await expect(admin.getByText(`${names.owner} has parking turned off.`)).toBeVisible();
+    await expect(admin.getByText(`${names.owner}'s server parked 512 MiB.`)).toBeVisible();
+    await asker.notebook.activate();
+    await asker.lab.command('gpu-guard:pin', { on: true });
+    await expect(asker.lab.panel).toContainText('pinned');
+    await button(rowOf(names.asker), 'Park').click();
+    await expect(rowOf(names.asker)).toContainText('has pinned that notebook.');
+    await admin.screenshot({ path: test.info().outputPath('admin.png') });
   });
 
   await test.step("the admin's page fits a phone", async () => {

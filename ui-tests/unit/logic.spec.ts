@@ -6,7 +6,7 @@ import path from 'node:path';
 import type { TranslationBundle } from '@jupyterlab/translation';
 import { expect, test } from '@playwright/test';
 
-import type { Holder, JournalEntry, Preferences } from '../../src/api/types';
+import type { Holder, JournalEntry } from '../../src/api/types';
 import { importsGpuFramework } from '../../src/findings/imports';
 import { mayConcernGpu, placeOf } from '../../src/findings/placing';
 import { formatBytes, GIB, MIB } from '../../src/format';
@@ -20,8 +20,6 @@ const trans = {
   _n: (one: string, many: string, ...values: unknown[]) =>
     fill(values[0] === 1 ? one : many, ...values)
 } as TranslationBundle;
-
-const NO_PARKING = { allow_park: false, locked: ['allow_park'] } as Preferences;
 
 function kernel(changes: object = {}): Holder {
   return {
@@ -52,12 +50,14 @@ test("a row's first button is the gentlest that helps on its GPU @quick", () => 
   const cached = (bytes: number, gpu = 'a') => ({
     memory: { releasable_bytes: bytes, by_gpu: [{ gpu, releasable_bytes: bytes }] }
   });
-  const first = (changes: object) => suggestedActions(kernel(changes), NO_PARKING, 'a');
+  const first = (changes: object) => suggestedActions(kernel(changes), 'a');
   expect(first(cached(128 * MIB))).toEqual(['release']);
   expect(first(cached(127 * MIB))).toEqual(['restart']);
   expect(first(cached(GIB, 'b'))).toEqual(['restart']);
   const jobs = [{ usage: [{ bytes: 7 * GIB }] }];
   expect(first({ jobs, actions: ['release', 'restart', 'end'] })).toEqual(['end']);
+  const needsConsent = { kernel: { park_methods: [], needs_park_consent: true } };
+  expect(first(needsConsent)).toEqual(['park']);
   expect(first({ state: 'busy', actions: ['restart'] })).toEqual([]);
   const movable = (releasable_bytes: number, movable_bytes: number) => ({
     actions: ['release', 'park', 'restart'],
