@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,6 +26,7 @@ class Job:
     seconds: float | None = None
     peak_bytes: int | None = None
     cause: str = ""
+    is_saved: bool = False
 
     @property
     def name(self) -> str:
@@ -40,18 +42,29 @@ class Job:
         try:
             # A lone surrogate then becomes the escape that JSON has for it.
             draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+            if not self.is_saved and self.output.exists():
+                _set_aside(self.output)
             draft.replace(self.output)
+            self.is_saved = True
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _set_aside(result: Path) -> None:
+    """Move an earlier run's result to ``earlier/NAME-1.ipynb``, or the next free number."""
+    directory = result.with_name("earlier")
+    directory.mkdir(exist_ok=True)
+    names = (directory / f"{result.stem}-{number}{result.suffix}" for number in count(1))
+    result.replace(next(name for name in names if not os.path.lexists(name)))
 
 
 def read_jobs(sources: Sequence[Path], directory: Path) -> list[Job]:
     """All of them, or ``BadRequestError``."""
     # Some file systems take no notice of case.
-    for name, count in Counter(source.name.casefold() for source in sources).items():
-        if count > 1:
+    for name, copies in Counter(source.name.casefold() for source in sources).items():
+        if copies > 1:
             raise BadRequestError(
-                f"{count} notebooks are called {name}, so one would be saved over another."
+                f"{copies} notebooks are called {name}, so one would be saved over another."
             )
     jobs = [Job(Path(os.path.abspath(one)), directory / one.name, _read(one)) for one in sources]  # noqa: PTH100
     try:

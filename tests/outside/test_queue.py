@@ -65,6 +65,17 @@ def test_notebooks_that_each_need_the_card_run_in_turn_whatever_happens_to_one(c
     assert [(here / name).read_bytes() for name in names] == sources
 
 
+def test_the_result_of_an_earlier_run_is_kept(tmp_path):
+    source, out = tmp_path / write(tmp_path, "night.ipynb", "1"), tmp_path / "out"
+    for run in ("first", "second", "third"):
+        (job,) = read_jobs([source], out)
+        job.save(f"{run}, begun")
+        job.save(run)
+    saved = {path.relative_to(out).as_posix(): path.read_text() for path in out.rglob("*.ipynb")}
+    earlier = {"earlier/night-1.ipynb": "first", "earlier/night-2.ipynb": "second"}
+    assert saved == {"night.ipynb": "third"} | earlier
+
+
 def test_a_kernel_that_dies_at_its_start_gets_one_more(cli):
     here, names = cli.directory, []
     for name, deaths in (("unlucky", 1), ("broken", 2)):
