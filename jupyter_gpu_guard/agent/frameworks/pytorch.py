@@ -49,8 +49,13 @@ class PyTorch(Framework):
 
     def drop_derived(self, devices: list[int]) -> None:
         torch = self.module
-        if not torch.cuda.is_initialized():
-            return
+        if torch.cuda.is_initialized():
+            # The plans are reached through operators, which the user's modes must not see.
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                self._drop_derived(devices)
+
+    def _drop_derived(self, devices: list[int]) -> None:
+        torch = self.module
         plans = torch.backends.cuda.cufft_plan_cache
         with_plans = [device for device in devices if plans[device].size]
         # Casts are kept until the outermost autocast ends, which one entered by hand never does.
