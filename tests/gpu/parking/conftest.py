@@ -1,5 +1,6 @@
 import ast
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -57,21 +58,30 @@ class TorchKernel(Kernel):
         assert self.ask("open_gate") == {"status": "ok"}
 
 
-@pytest.fixture(scope="module", params=["installed"] if _CHOSEN else ["newest", "oldest"])
-def torch_kernel(request, tmp_path_factory):
+@contextmanager
+def new_torch_kernel(directory, python=None):
+    """A kernel of the real PyTorch with the agent in it, on two GPUs where they are simulated."""
     require(PYTORCH)
-    directory = tmp_path_factory.mktemp("kernel")
-    python = python_with("oldest-pytorch") if request.param == "oldest" else kernel_python()
+    python = python or kernel_python()
     simulator = Simulator(directory / "gpu", gpu_bytes=[11 * GIB] * 2) if SIMULATED else None
     variables = simulator.environment() if simulator else {}
     if simulator:
         variables |= environment(variables["LD_LIBRARY_PATH"], python)
     kernel = TorchKernel(directory, variables, python)
-    kernel.simulator = simulator
-    kernel.install()
-    yield kernel
-    kernel.client.stop_channels()
-    kernel.manager.shutdown_kernel()
+    try:
+        kernel.simulator = simulator
+        kernel.install()
+        yield kernel
+    finally:
+        kernel.client.stop_channels()
+        kernel.manager.shutdown_kernel()
+
+
+@pytest.fixture(scope="module", params=["installed"] if _CHOSEN else ["newest", "oldest"])
+def torch_kernel(request, tmp_path_factory):
+    python = python_with("oldest-pytorch") if request.param == "oldest" else None
+    with new_torch_kernel(tmp_path_factory.mktemp("kernel"), python) as kernel:
+        yield kernel
 
 
 @pytest.fixture

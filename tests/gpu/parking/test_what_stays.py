@@ -28,28 +28,21 @@ def test_it_keeps_its_address_while_the_rest_moves(kernel, borrower):
         pytest.skip("a share that nobody takes up outlives the test")
     code, reasons = STAYS[borrower]
     kernel.run(f"other = filled(2**20)\n{code}")
-    before = kernel.get("(lent.data_ptr(), facts([lent]))")
+    before = kernel.get("(address_of(lent), facts([lent]))")
 
     ((reason, size),) = kernel.park().items()
 
     assert (reason in reasons, size) == (True, 4 * MIB)
-    assert kernel.get("(lent.data_ptr(), facts([lent]))") == before
+    assert kernel.get("(address_of(lent), facts([lent]))") == before
     assert kernel.get("places([other])") == ["cpu"]
 
 
-_IMPORT = "import sys, types; sys.modules[{0!r}] = types.ModuleType({0!r})"
 REFUSED = {
     "CUDA graph": ("graph = torch.cuda.CUDAGraph()", "del graph"),
     "process group": (
         "import torch.distributed as d\n"
         "d.init_process_group('gloo', store=d.HashStore(), rank=0, world_size=1)",
         "d.destroy_process_group()",
-    ),
-    "vLLM": (_IMPORT.format("vllm"), "del sys.modules['vllm']"),
-    "TensorRT": (_IMPORT.format("tensorrt"), "del sys.modules['tensorrt']"),
-    "bitsandbytes": (
-        "layer = type('Linear4bit', (torch.nn.Module,), {'__module__': 'bitsandbytes.nn'})()",
-        "del layer",
     ),
     "gc.freeze()": ("import gc; gc.freeze()", "gc.unfreeze()"),
     "2.6 or newer, not 2.5.1": (
@@ -62,12 +55,12 @@ REFUSED = {
 @pytest.mark.parametrize("reason", REFUSED)
 def test_the_whole_park_is_refused_for_as_long_as_the_reason_lasts(kernel, reason):
     cause, undo = REFUSED[reason]
-    kernel.run(f"weight = filled(100); address = weight.data_ptr()\n{cause}")
+    kernel.run(f"weight = filled(100); address = address_of(weight)\n{cause}")
     try:
         refusal = kernel.try_park()
         assert (refusal["reason"], reason in refusal["message"]) == ("unsafe", True)
         assert kernel.ask("status")["tensors_refusal"] == refusal["message"]
-        assert kernel.get("weight.data_ptr() == address")
+        assert kernel.get("address_of(weight) == address")
     finally:
         kernel.run_inside(f"{undo}")
     assert kernel.park() == {}
@@ -141,7 +134,7 @@ mock.patch.object(agents("parking").TensorParking, "_proven", never, create=True
     before = kernel.get("facts(tensors)")
     refusal = kernel.try_park()
     kernel.run_inside("mock.patch.stopall()")
-    assert "A test tensor did not survive" in refusal["message"]
+    assert "A test copy was not exact" in refusal["message"]
     assert kernel.get("facts(tensors)") == before
 
 

@@ -8,6 +8,7 @@ int cuDevicePrimaryCtxRetain(void **, int), cuCtxSetCurrent(void *);
 int cuDeviceGetName(char *, int, int), cuDeviceGetUuid_v2(char *, int);
 int cuDeviceTotalMem_v2(size_t *, int), cuDeviceGetAttribute(int *, int);
 int cuMemGetInfo_v2(size_t *, size_t *), cuMemAlloc_v2(void **, size_t), cuMemFree_v2(void *);
+int cuMemAllocManaged(void **, size_t, unsigned);
 int cuMemcpy(void *, const void *, size_t), cuMemsetD8_v2(void *, unsigned char, size_t);
 int cuGetErrorString(int, const char **), cuDeviceGetPCIBusId(char *, int, int);
 int cuGetProcAddress_v2(const char *, void **, int, uint64_t, int *), new_handle(void **);
@@ -79,6 +80,7 @@ int cudaGetDeviceProperties_v2(struct properties *out, int ordinal) {
 
 int cudaMemGetInfo(size_t *room, size_t *total) ON_DEVICE(cuMemGetInfo_v2(room, total))
 int cudaMalloc(void **out, size_t size) ON_DEVICE(cuMemAlloc_v2(out, size))
+int cudaMallocManaged(void **out, size_t n, unsigned how) ON_DEVICE(cuMemAllocManaged(out, n, how))
 int cudaFree(void *pointer) ON_DEVICE(pointer ? cuMemFree_v2(pointer) : 0)
 int cudaHostAlloc(void **out, size_t size) ON_DEVICE(cuMemHostAlloc(out, size))
 int cudaFreeHost(void *pointer) { return cuMemFreeHost(pointer); }
