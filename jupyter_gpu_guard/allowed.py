@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 
@@ -18,6 +19,7 @@ IN_PROGRESS: Refusal = ("in_progress", "Another action on this holder is under w
 FORBIDDEN: str = SHARED["parking_forbidden"]
 NEEDS_CONSENT = "The driver could park it, but that is experimental and needs your consent."
 
+_MOST_NAMED = 5
 _ORDER: tuple[Action, ...]
 _ORDER = ("resume", "release", "drop", "restart", "shutdown", "end", "park", "ask")
 _VERBS = {"shutdown": "shut down", "ask": "ask for", "drop": "drop variables of"}
@@ -63,12 +65,26 @@ def as_if_not_held(holder: Holder) -> Holder:
 def as_unasked(holder: Holder) -> Holder:
     """Return the holder as the idle policy, a Hub's admin or a turn may park it.
 
-    Those may always move tensors, and may use the driver only with the owner's consent.
+    Those may move tensors only where nothing runs in the background, and may use the driver only
+    with the owner's consent.
     """
     kernel = holder.kernel
+    if kernel and kernel.background_work and "tensors" in kernel.park_methods:
+        others = tuple(method for method in kernel.park_methods if method != "tensors")
+        note = background_work_note(kernel.background_work)
+        kernel = replace(kernel, park_methods=others, tensors_refusal=note)
+        actions = tuple(action for action in holder.actions if others or action != "park")
+        holder = replace(holder, kernel=kernel, actions=actions)
     if kernel is None or kernel.park_consent or "driver" not in kernel.park_methods:
         return holder
     return without_driver(replace(holder, kernel=replace(kernel, needs_park_consent=True)))
+
+
+def background_work_note(work: Sequence[str]) -> str:
+    """Return the sentence that names a kernel's background work."""
+    named, rest = ", ".join(work[:_MOST_NAMED]), len(work) - _MOST_NAMED
+    more = f" and {rest} more" if rest > 0 else ""
+    return f"It has {named}{more}, which could use its tensors while they are parked."
 
 
 def without_driver(holder: Holder) -> Holder:

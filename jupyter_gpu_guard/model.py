@@ -231,6 +231,8 @@ class KernelTraits:
     #: Its owner lets the driver park it without being asked each time.
     park_consent: bool = False
     tensors_refusal: str | None = None
+    #: Its threads, timers, tasks and callbacks that could use parked tensors, named for a person.
+    background_work: tuple[str, ...] = ()
     #: Those that would work, gentlest first.
     park_methods: tuple[ParkMethodName, ...] = ()
     parked_by: ParkMethodName | None = None

@@ -2,6 +2,24 @@ import { expect, test } from './support/fixtures';
 import { allocate, button, hold } from './support/lab';
 import { GIB, MIB } from './support/machine';
 
+test('Park names the background work, and asks first', async ({ lab, machine }) => {
+  const timer = 'import threading\ndef evaluate(): pass\nthreading.Timer(600, evaluate).start()';
+  const a = await lab.notebook('a.ipynb', [`${hold(2)}\n${timer}`]);
+  await a.run(0);
+  await lab.showPanel();
+  await button(lab.row('a.ipynb'), 'Details of a.ipynb').click();
+  await expect(lab.row('a.ipynb')).toContainText('It has a timer that runs evaluate');
+
+  await button(lab.row('a.ipynb'), 'Park ~2 GiB').click();
+  await expect(lab.dialog).toContainText('It has a timer that runs evaluate');
+  await button(lab.dialog, 'Cancel').click();
+  expect(await machine.usedBytes()).toBe(2 * GIB + 300 * MIB);
+
+  await button(lab.row('a.ipynb'), 'Park ~2 GiB').click();
+  await button(lab.dialog, 'Park Anyway').click();
+  await expect(a.figure).toHaveText('Parked');
+});
+
 test('two notebooks share one GPU by parking, and lose nothing', async ({ lab, machine }) => {
   const a = await lab.notebook('a.ipynb', [
     `${hold(7)}\nmodel.fill_(7)\n${allocate('extra', 2)}\nruns = 0`,

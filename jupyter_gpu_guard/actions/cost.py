@@ -10,7 +10,7 @@ import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..allowed import is_working
+from ..allowed import background_work_note, is_working
 from ..attribution.processes import Process
 from ..attribution.programs import is_helper
 from ..attribution.survey import Snapshot
@@ -19,6 +19,10 @@ from ..units import format_bytes
 
 _MOST_NAMED = 3
 _WORK_STOPS = "It is working right now, and that work will stop."
+_UNAWARE = (
+    "That does not resume the kernel, and finds the tensors on the CPU. It may then fail, or "
+    "leave wrong results. To be safe, stop it first."
+)
 _HISTORY = (
     "The results kept in Out and the last traceback will be deleted. After an interrupt, that "
     "traceback may hold the only copy of a model. What the notebook shows stays."
@@ -146,6 +150,16 @@ def of_drop(
         names=tuple(names),
         history=history,
         wider=wider and of_drop(holder, wider["names"], wider["history"], cells_run, wider),
+    )
+
+
+def of_park(holder: Holder, work: Sequence[str]) -> Cost:
+    """Return the cost of moving tensors beside that background work. With none, it is nothing."""
+    return _cost(
+        f"Park {holder.label}?",
+        [background_work_note(work), _UNAWARE] if work else [],
+        freed_bytes=holder.memory.movable_bytes if holder.memory else None,
+        confirmation=confirmation_of("park", tuple(work)),
     )
 
 

@@ -89,6 +89,8 @@ async def approve(order: Order, action: Action, appraise: Appraiser | None) -> N
         cost = await appraise(order, False)
         if cost.confirmation != request.confirmation:
             raise RefusedError("changed", f"{holder.label} has changed since you were asked.")
+    elif appraise and action == "park" and (cost := await appraise(order, False)).consequences:
+        raise RefusedError("needs_confirmation", f"{holder.label} was not parked. {cost.message}")
     if action in _LOSES_WORK and is_working(holder) and not request.force:
         doing = _DOING.get(holder.state, f"is {holder.state}")
         raise RefusedError("needs_force", f"{holder.label} {doing}, so this has to be forced.")

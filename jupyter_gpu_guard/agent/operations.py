@@ -90,7 +90,7 @@ class Operations:
             "cuda_failure": failure and libcuda.describe_fatal_error(failure),
             "notebook": notebook if type(notebook) is str else None,
             "figures_are_old": is_short,
-            "runs_own_code": bool(turns and turns.runs_own_code()),
+            "background_work": self._park.background_work() if imported_frameworks() else [],
             "pid": os.getpid(),
             "running": self._main.requests > 0,
             "frameworks": imported_frameworks(),
@@ -188,8 +188,9 @@ class Operations:
         self._park.close_gate(method, collect)
         return {}
 
-    def park_tensors(self) -> Content:
-        return self._park.park_tensors()
+    def park_tensors(self, beside: Sequence[str] = ()) -> Content:
+        """Move the tensors, if ``beside`` names all of the kernel's background work."""
+        return self._park.park_tensors(beside)
 
     def resume_tensors(self) -> Content:
         self._park.resume_tensors()

@@ -6,7 +6,7 @@ import gc
 import threading
 import time
 from functools import partial
-from typing import TYPE_CHECKING, Callable, TypeVar
+from typing import TYPE_CHECKING, Callable, Sequence, TypeVar
 
 from . import libcuda, memory
 from .gate import Gate
@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 #: The guard of a parked kernel asks something every second.
 _SILENT_SECONDS = 5
 _LOOK_SECONDS = 0.5
+_BESIDE_WORK = "It has {}, which could use its tensors while they are parked."
 _ALONE = (
     "The cell did not run: this kernel is parked, and GPU Guard is not answering. {} Run it again "
     "later, or start it with the line `# without GPU` to read or save the parked tensors."
@@ -74,12 +75,22 @@ class Park:
             if self._tensors and self._tensors.is_parked:
                 self._move(self._tensors.resume)
 
-    def park_tensors(self) -> Content:
+    def background_work(self) -> list[str]:
+        """Name what runs between cells and could use parked tensors. A cell's own is left out."""
+        from .background import background_work
+
+        if self._main.runs_user_code:
+            return []
+        return background_work(self._host.shell, self._host.loop)
+
+    def park_tensors(self, beside: Sequence[str]) -> Content:
         def park(devices: dict[int, str | None]) -> Content:
             from .tensors.parking import TensorParking
 
             if not self._gate.closed:
                 raise RefusedError("busy", "The kernel has been used meanwhile.")
+            if work := [name for name in self.background_work() if name not in beside]:
+                raise RefusedError("needs_confirmation", _BESIDE_WORK.format(", ".join(work)))
             self._tensors = self._tensors or TensorParking()
             return self._tensors.park(devices)
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from typing import Any, Dict
 
-VERSION = 4
+VERSION = 5
 
 REQUEST = "gpu_guard_request"
 REPLY = "gpu_guard_reply"

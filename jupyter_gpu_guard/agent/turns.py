@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from .gate import Gate
 from .imports import imported_frameworks, is_imported
-from .own_code import runs_in_background
 
 if TYPE_CHECKING:
     from .core import Host
@@ -42,11 +41,6 @@ class Turns:
     def is_short(self) -> bool:
         """An allocation waits, so that asking PyTorch anything would block with the GIL held."""
         return bool(self._native and self._native.is_short())
-
-    def runs_own_code(self) -> bool:
-        """Between its cells."""
-        is_idle = self.is_on and not self._gate.main.runs_user_code
-        return is_idle and runs_in_background(self._host.shell.user_global_ns, self._host.loop)
 
     def start(self, launch: str, socket: str | None, library: str) -> None:
         if socket and not self._native:

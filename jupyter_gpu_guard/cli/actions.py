@@ -92,12 +92,15 @@ def drop(name: str, variables: tuple[str, ...], history: bool, yes: bool) -> Non
     type=click.Choice(["tensors", "driver"]),
     help="The default is tensors where that works, and otherwise the driver's if it is allowed.",
 )
-def park(name: str, method: str | None) -> None:
+@_yes
+def park(name: str, method: str | None, yes: bool) -> None:
     """Move a kernel's GPU memory to host RAM.
 
     Everything stays, and running a cell brings it back. Moving PyTorch's tensors needs no
     setting. The driver's parking works for any framework, but is experimental, so it asks for
     your consent once. For a script, give that with the server's --GpuGuard.allow_park=True.
+
+    It asks first if a thread, a timer or a task in the kernel could use the parked tensors.
 
     \b
     Examples:
@@ -117,6 +120,9 @@ def park(name: str, method: str | None) -> None:
         try:
             _act(machine, holder, "park", **body)
         except RefusedError as refusal:
+            if refusal.reason == "needs_confirmation":
+                _ask_and_act(machine, holder, "park", yes, **body)
+                return
             server = machine.guard_of(holder)
             if not (server and NEEDS_CONSENT in refusal.message):
                 raise

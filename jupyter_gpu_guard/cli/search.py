@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from functools import partial
 
-from ..allowed import refusal
+from ..allowed import background_work_note, refusal
 from ..attribution.survey import Snapshot
 from ..concurrency import detached
 from ..diagnosis.host import host_memory
@@ -155,6 +155,8 @@ class Search:
                 is_candidate = "park" in self._actions and holder.kernel and holder.state == "idle"
                 if is_candidate and (refused := refusal(holder, "park")):
                     say(f"    {refused[1]}", stderr=True)
+                elif is_candidate and holder.kernel and (work := holder.kernel.background_work):
+                    say(f"    {background_work_note(work)}", stderr=True)
         for need in planned.reserved:
             say(
                 f"{format_bytes(sum(need.sizes.values()))} is reserved for {need.label}.",

@@ -52,4 +52,5 @@ def _may_have_news(launch: Launch) -> bool:
     agent = launch.agent
     works = launch.cells.running and agent.imported_framework
     may_answer = agent.is_ready and not (launch.park.bars_cuda or launch.blocked)
-    return may_answer and bool(agent.status_is_old or works or agent.status.get("runs_own_code"))
+    may_have_ended = agent.status.get("background_work")
+    return may_answer and bool(agent.status_is_old or works or may_have_ended)

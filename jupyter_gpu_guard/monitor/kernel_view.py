@@ -71,6 +71,7 @@ def _describe(holder: Holder, kernel: Kernel, snapshot: Snapshot) -> Holder:
             grow_on_demand=GROW_ON_DEMAND.items() <= launch.environment.items(),
             resume_needs=tuple(Usage(*need) for need in launch.resume_needs.items()),
             tensors_refusal=cuda_failure or launch.agent.status.get("tensors_refusal"),
+            background_work=tuple(launch.agent.status.get("background_work", ())),
             parked_by=park.method if park.is_away else None,
             stays=park.stays,
         ),

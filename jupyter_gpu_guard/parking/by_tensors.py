@@ -31,7 +31,7 @@ class ByTensors:
         async with self._host_ram.reserved(sum(d["live_bytes"] for d in devices.values())):
             report("Copying to host RAM")
             try:
-                moved = await launch.agent.work("park_tensors", within=None)
+                moved = await launch.agent.work("park_tensors", beside=_agreed(order), within=None)
             finally:
                 await launch.agent.refresh_status()  # After a refusal, it has the reason.
         needs = {gpu: d["live_bytes"] for gpu, d in devices.items() if d["movable_bytes"]}
@@ -50,6 +50,13 @@ class ByTensors:
 
     def caveat(self, order: Order) -> str:
         return ""
+
+
+def _agreed(order: Order) -> tuple[str, ...]:
+    """Return the background work that the kernel's owner was told of, and has accepted."""
+    request, kernel = order.request, order.holder.kernel
+    is_owners_choice = not (request.is_unasked or request.other_user or request.idle_since)
+    return kernel.background_work if kernel and request.confirmation and is_owners_choice else ()
 
 
 def _what_stays(by_reason: Mapping[str, int]) -> str:

@@ -7,16 +7,17 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from ..actions import cost
 from ..actions.measure import measure
 from ..actions.request import Order
 from ..actions.under_way import UnderWay
-from ..allowed import why_not_parked
+from ..allowed import background_work_note, why_not_parked
 from ..concurrency import Tasks
 from ..kernels.kernel import Kernel
 from ..kernels.launch import Event, Launch
 from ..kernels.park_state import ParkState
 from ..kernels.registry import KernelRegistry
-from ..model import Outcome, ParkMethodName, RefusedError
+from ..model import Cost, Outcome, ParkMethodName, RefusedError
 from ..waiting.tickets import Tickets
 from .method import ParkMethod
 
@@ -62,6 +63,13 @@ class Parking:
                 raise RefusedError(reason, message) from None
         return await self._park(order, "driver")
 
+    async def cost_of_park(self, order: Order, in_full: bool) -> Cost:
+        """Return what to ask before a park, which matters only where tensors would move."""
+        kernel, method = order.holder.kernel, order.request.method
+        assert kernel
+        moves_tensors = method != "driver" and "tensors" in kernel.park_methods
+        return cost.of_park(order.holder, kernel.background_work if moves_tensors else ())
+
     async def _park(self, order: Order, name: ParkMethodName) -> Outcome:
         holder, method = order.holder, self._methods[name]
         launch = self._registry.launch_of(holder.id)
@@ -75,8 +83,8 @@ class Parking:
             await launch.agent.work("close_gate", method=name, collect=collect)
             if order.request.why == "turn":
                 await launch.agent.refresh_status()
-                if launch.agent.status["runs_own_code"]:
-                    raise RefusedError("busy", f"{holder.label} has a thread or a task running.")
+                if work := launch.agent.status["background_work"]:
+                    raise RefusedError("busy", background_work_note(work))
             report = partial(self._under_way.report, holder.id, "park")
             reached = await method.park(kernel, launch, order, report)
         finally:

@@ -30,7 +30,9 @@ class Step:
 
 def may_give_way(holder: Holder, action: Action, *, asked: bool = False) -> bool:
     """``asked`` means that a person will see the holder's name, and decide."""
-    return holder.state == "idle" and action in holder.actions and (asked or not is_spared(holder))
+    disturbs_work = action == "park" and bool(holder.kernel and holder.kernel.background_work)
+    is_left_alone = not asked and (is_spared(holder) or disturbs_work)
+    return holder.state == "idle" and action in holder.actions and not is_left_alone
 
 
 class Ways:

@@ -194,6 +194,10 @@ KernelTraits:
     needs_park_consent: { type: boolean, description: "The driver could park it, and only the user's consent is missing" }
     park_consent: { type: boolean, description: 'The idle policy, an admin or a turn may use the driver on it' }
     tensors_refusal: { $ref: '#/Text', description: Why its tensors cannot be moved }
+    background_work:
+      type: array
+      items: { type: string }
+      description: Its threads, timers, tasks and callbacks that could use parked tensors. Moving tensors then needs a `confirmation`
     park_methods: { type: array, items: { $ref: '#/ParkMethod' }, description: 'Those that would work while it is idle, gentlest first' }
     parked_by: { oneOf: [{ $ref: '#/ParkMethod' }, { type: 'null' }] }
     stays: { $ref: '#/Text', description: What is still on the GPU while its tensors are parked }
@@ -268,7 +272,7 @@ ActionRequest:
     force: { type: boolean, description: 'Restart, shut down or end a holder that is not idle' }
     names: { type: array, maxItems: 100, items: { type: string, maxLength: 1000 }, description: Variables to drop }
     history: { type: boolean, description: Drop `Out` and the last traceback }
-    dry_run: { type: boolean, description: 'Change nothing, and answer with the `Cost` of a drop, restart, shutdown or end' }
+    dry_run: { type: boolean, description: 'Change nothing, and answer with the `Cost` of a drop, park, restart, shutdown or end' }
     confirmation: { type: string, maxLength: 100, description: 'From a `Cost`. If that no longer holds, the action is refused as `changed`' }
     method: { $ref: '#/ParkMethod', description: 'How to park. The default is `tensors` where that works, and otherwise `driver` where that is allowed' }
     caches_only: { type: boolean, description: Release without letting go of an out-of-memory traceback }

@@ -118,12 +118,14 @@ class KernelOffers:
         record, holder = self._record(launch), as_unasked(as_if_not_held(holder))
         is_settling = holder.state == "busy" and self._unused_seconds(launch) < _SETTLING_SECONDS
         is_next = self._is_about_to_work(launch, state)
-        is_left_alone = is_spared(holder) or is_next or launch.agent.status.get("runs_own_code")
+        is_left_alone = is_spared(holder) or is_next
         if not (holder.kernel and (holder.state == "idle" or is_settling)) or is_left_alone:
             return set()
         actions = with_actions(replace(holder, state="idle"), current=state.status == "ok").actions
+        # The driver's parking would stall its background work for as long as the turn lasts.
+        may_park = "park" in actions and not holder.kernel.background_work
         ways = {
-            *(holder.kernel.park_methods if "park" in actions else ()),
+            *(holder.kernel.park_methods if may_park else ()),
             *{"release"} & {*actions},
         }
         recent = time.monotonic() - _RETRY_SECONDS

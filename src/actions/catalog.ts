@@ -18,6 +18,8 @@ export interface IActionCommand {
   underWay: (label: string) => string;
   /** It loses work, so its cost is shown first, above a button with this label. */
   accept?: string;
+  /** The same label, for an action that shows its cost only if the server says that it has one. */
+  acceptAnyway?: string;
   /** What to drop or to end, or how to park. */
   choose?: (holder: Holder, args: Args) => ActionRequest;
   /** The last step before it, which resolves to whether to go on. */
@@ -45,6 +47,7 @@ export function actionCommands(host: IHost): Record<string, IActionCommand> {
     labelForCurrent: trans.__('Park This Kernel'),
     caption: trans.__('Move its GPU memory to host RAM until a cell runs. Variables stay.'),
     underWay: label => trans.__('Parking %1…', label),
+    acceptAnyway: trans.__('Park Anyway'),
     choose: (holder, { method = movesTensors(holder) || !holder.kernel ? 'tensors' : null }) =>
       method ? { method: method as ActionRequest['method'] } : {},
     prepare: async (_, { method }) =>

@@ -21,7 +21,8 @@ export async function perform(
   host: IHost
 ): Promise<boolean> {
   const { model, trans } = host;
-  const { action, accept, choose, prepare, underWay } = command;
+  const { action, acceptAnyway, choose, prepare, underWay } = command;
+  let { accept } = command;
   let id: string | undefined;
   let news: string | undefined;
   for (;;) {
@@ -39,6 +40,11 @@ export async function perform(
       return true;
     } catch (error) {
       const reason = await reasonOf(error);
+      if (id && reason === 'needs_confirmation' && acceptAnyway) {
+        Notification.dismiss(id);
+        [id, accept] = [undefined, acceptAnyway];
+        continue;
+      }
       // With no notification yet, it was the question itself that could not be put.
       if (!id || reason !== 'changed') {
         const actions = action === 'park' && reason === 'unsafe' ? whatIsLeft(holder, host) : [];

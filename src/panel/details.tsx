@@ -73,7 +73,11 @@ function partNames(trans: TranslationBundle): Record<Part['kind'], string> {
 function aboutParking(holder: Holder, trans: TranslationBundle): string[] {
   const { kernel, memory } = holder;
   if (movesTensors(holder)) {
-    return [trans.__("Park moves PyTorch's tensors to host RAM. The CUDA context stays.")];
+    const moves = trans.__("Park moves PyTorch's tensors to host RAM. The CUDA context stays.");
+    const work = kernel?.background_work.join(', ');
+    return work
+      ? [moves, trans.__('It has %1, so its tensors are moved only if you confirm that.', work)]
+      : [moves];
   }
   const reasons = [
     // The row gives this reason itself where it matters.

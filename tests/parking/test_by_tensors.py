@@ -41,16 +41,6 @@ def test_it_needs_no_consent_and_the_next_cell_resumes_it(server):
     assert server.act(holder, "park", method="driver").json()["reason"] == "not_allowed"
 
 
-def test_with_no_method_it_is_the_drivers_where_that_is_on_and_works(share_server):
-    server = share_server("--GpuGuard.allow_park=True")
-    notebook, holder = parkable(server, "A.ipynb", 1)
-    for body, method in (({}, "driver"), ({"method": "tensors"}, "tensors")):
-        server.do(server.holder("A.ipynb", state="idle"), "park", **body)
-        assert server.holder("A.ipynb", state="parked")["kernel"]["parked_by"] == method
-        notebook.run("pass")
-    assert server.act(holder, "park", method="swap").status_code == 400
-
-
 def test_only_the_servers_setting_forbids_it(share_server):
     server = share_server("--GpuGuard.allow_park=False")
     server.notebook("A.ipynb").run(take("model", 1))
@@ -74,14 +64,6 @@ def test_it_is_not_offered_with_unified_memory(start_server, tmp_path):
     server.notebook("A.ipynb").run(take("model", 0.1))
     holder = server.holder("A.ipynb", lambda holder: "release" in holder["actions"])
     assert server.act(holder, "park", method="tensors").json()["reason"] == "unsafe"
-
-
-def test_the_idle_policy_uses_it_where_the_driver_cannot_park(start_server, tmp_path):
-    policy = ("allow_park=True", "idle_timeout=1", "idle_action=park", "idle_grace=0")
-    old_driver = Simulator(tmp_path / "gpu", driver_version="550.163.01")
-    server = start_server(old_driver, *(f"--GpuGuard.{setting}" for setting in policy))
-    server.notebook("A.ipynb").run(take("model", 1))
-    assert server.holder("A.ipynb", state="parked")["kernel"]["parked_by"] == "tensors"
 
 
 def test_another_library_on_the_gpu_refuses_it(server):

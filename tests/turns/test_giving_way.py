@@ -64,6 +64,7 @@ LEFT_ALONE = {
     "a thread": "import threading, time\nthreading.Thread(target=lambda: time.sleep(600)).start()",
     "a timer": "import threading; threading.Timer(600, lambda: model).start()",
     "a task": "import asyncio as a\nasync def f(): await a.sleep(600)\nt = a.create_task(f())",
+    "a callback": "import asyncio; asyncio.get_event_loop().call_later(600, model.fill_, 1)",
     "another library": "import cupy",
     "pinned": "pass",
 }
@@ -181,7 +182,7 @@ def test_growing_on_demand_follows_unless_the_user_has_said_otherwise(server):
 def test_after_a_failure_that_could_not_wait_room_is_made_at_once(server):
     ready(server, "A.ipynb", hold(2))
     needy = ready(server, "B.ipynb", take("x", 0.5))
-    code = "y = torch.ones(torch.cuda.mem_get_info()[0] - 2**20, dtype=torch.uint8, device='cuda')"
+    code = "y = torch.ones(torch.cuda.mem_get_info()[0] - 2**26, dtype=torch.uint8, device='cuda')"
 
     assert "cuDNN" in needy.run(f"{code}\ntorch.nn.functional.conv2d(x, x)", fails=True).error
 

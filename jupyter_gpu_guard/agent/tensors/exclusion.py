@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import sys
-import threading
 import time
 from contextlib import contextmanager
 from types import FrameType
 from typing import Callable, Iterator
 
+from ..background.known import Code
+from ..background.threads import working_threads
 from ..protocol import RefusedError
 from ..threads import switch_interval, undisturbed
 
-#: A thread that one of these has started touches no tensor while the gate is closed.
-_KERNELS_OWN = {"IPython", "ipykernel", "ipykernel_launcher", "runpy", "tqdm", "zmq", "debugpy"}
-_KERNELS_OWN |= {"pydevd", "_pydevd_bundle", "_pydev_bundle", __name__.partition(".")[0]}
-#: Unless it runs code of these modules, as a thread does that starts under the debugger.
-_USERS_CODE = {"__main__", "IPython.lib.backgroundjobs"}
 #: A thread whose innermost frame is in one of these is not inside an operator of PyTorch's.
 _WAITING = {"threading", "queue", "selectors", "socket", "ssl", "concurrent", "multiprocessing"}
 _QUIET_SECONDS = 0.05
@@ -31,7 +26,7 @@ _TOO_SLOW = "Copying took longer than its threads can be kept waiting."
 
 
 def has_users_threads() -> bool:
-    return bool(_users_threads())
+    return bool(working_threads())
 
 
 @contextmanager
@@ -49,7 +44,7 @@ def alone(size: int = 0) -> Iterator[Callable[[], object]]:
             if time.monotonic() > deadline:
                 raise RefusedError("busy", _TOO_SLOW)
 
-        if any(_package(frame) not in _WAITING for frame in _users_threads()):
+        if not all(_is_waiting(frame) for _, frame in working_threads()):
             _wait_for_quiet()
         yield refuse_if_disturbed
 
@@ -81,27 +76,5 @@ def _wait_for_quiet() -> None:
     raise RefusedError("busy", _COMPUTING)
 
 
-def _users_threads() -> list[FrameType]:
-    """The innermost frame of each."""
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]  # It would make a cycle, which keeps the callers' variables.
-    frames.pop(threading.main_thread().ident or 0, None)
-    return [frame for frame in frames.values() if not _is_kernels(frame)]
-
-
-def _is_kernels(frame: FrameType | None) -> bool:
-    starter = ""
-    while frame:
-        if _module(frame) in _USERS_CODE:
-            return False
-        starter = starter if _package(frame) == "threading" else _package(frame)
-        frame = frame.f_back
-    return starter in _KERNELS_OWN
-
-
-def _package(frame: FrameType) -> str:
-    return _module(frame).partition(".")[0]
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+def _is_waiting(frame: FrameType) -> bool:
+    return Code.of_frame(frame).is_in(_WAITING)

@@ -41,16 +41,16 @@ class TorchKernel(Kernel):
         self.run_inside(f"open('value', 'w').write(repr({expression}))")
         return ast.literal_eval((self.directory / "value").read_text())
 
-    def try_park(self):
+    def try_park(self, **agreed):
         assert self.ask("close_gate", method="tensors")["status"] == "ok"
-        reply = self.ask("park_tensors")
+        reply = self.ask("park_tensors", **agreed)
         if reply["status"] != "ok":
             self.resume()
         return reply
 
-    def park(self):
+    def park(self, **agreed):
         """The bytes that stay, by the reason."""
-        reply = self.try_park()
+        reply = self.try_park(**agreed)
         assert (reply["status"], reply.get("trouble")) == ("ok", None), reply
         return reply["stays"]
 

@@ -16,6 +16,8 @@ STARTS = {
     "job": "from IPython.lib.backgroundjobs import BackgroundJobManager\n"
     "counter = BackgroundJobManager().new(count)",
 }
+#: The owner has agreed to a park beside these.
+THREADS = [f"a thread that runs {name}" for name in ("write", "churn", "count")]
 COMPUTING = "One of its threads is in the middle of a computation."
 
 
@@ -32,7 +34,7 @@ writer = threading.Thread(target=write); writer.start()""")
     moved = 0
     try:
         for _ in range(30):
-            moved += kernel.try_park().get("stays") == {}
+            moved += kernel.try_park(beside=THREADS).get("stays") == {}
             kernel.resume()
             if moved == 3:
                 break
@@ -52,7 +54,7 @@ def churn():
         torch.empty(4)[1:]
 churner = threading.Thread(target=churn); churner.start()""")
     for _ in range(6):
-        kernel.try_park()
+        kernel.try_park(beside=THREADS)
         kernel.resume()
     kernel.run("stop.set(); churner.join()")
     assert kernel.get("places([weight])") == ["cuda:0"]
@@ -62,7 +64,7 @@ churner = threading.Thread(target=churn); churner.start()""")
 @pytest.mark.parametrize("start", STARTS)
 def test_beside_a_thread_that_keeps_the_gil_a_park_is_refused_and_cells_run(kernel, start):
     kernel.run(f"{COUNTS_IN_PYTHON}{STARTS[start]}; go.set()")
-    reply = kernel.try_park()
+    reply = kernel.try_park(beside=THREADS)
     kernel.run("stop.set(); counter.join()")
     assert (reply["reason"], reply["message"]) == ("busy", COMPUTING)
     assert kernel.get("places([weight])") == ["cuda:0"]
@@ -71,7 +73,7 @@ def test_beside_a_thread_that_keeps_the_gil_a_park_is_refused_and_cells_run(kern
 def test_a_thread_that_begins_to_keep_the_gil_while_parked_only_delays_the_resume(kernel):
     kernel.run(COUNTS_IN_PYTHON + STARTS["thread"])
     before = kernel.get("facts([weight])")
-    assert kernel.park() == {}
+    assert kernel.park(beside=THREADS) == {}
     kernel.run_inside("""
 from unittest import mock
 mock.patch("_gpu_guard_agent.tensors.exclusion._ALONE_SECONDS", 0.5).start(); go.set()""")
@@ -86,7 +88,7 @@ def test_a_copy_that_outlasts_the_threads_wait_moves_nothing(kernel):
     kernel.run(f"""{COUNTS_IN_PYTHON}{STARTS["thread"]}
 from unittest import mock
 mock.patch("_gpu_guard_agent.tensors.exclusion._SAFE_SHARE", 0).start()""")
-    reply = kernel.try_park()
+    reply = kernel.try_park(beside=THREADS)
     kernel.run_inside("stop.set(); go.set(); counter.join(); mock.patch.stopall()")
     assert "longer than its threads can be kept waiting" in reply["message"]
     assert kernel.get("places([weight])") == ["cuda:0"]

@@ -1,0 +1,32 @@
+"""The threads that ordinary notebooks have do not keep them from being parked."""
+
+from support.waiting import eventually
+
+USUAL = {
+    "torch": """
+loader = torch.utils.data.DataLoader(range(8), num_workers=2, persistent_workers=True)
+list(loader); half_read = iter(torch.utils.data.DataLoader(range(8), num_workers=1))
+next(half_read)
+filled(4).requires_grad_().sum().backward()""",
+    "tqdm": "from tqdm.auto import tqdm; list(tqdm(range(3)))",
+    "fsspec": "import fsspec.asyn; fsspec.asyn.get_loop()",
+    "joblib": "import joblib; joblib.Parallel(2)(joblib.delayed(abs)(n) for n in range(2))",
+    "wandb": """
+import os; os.environ["WANDB_ERROR_REPORTING"] = "false"
+import wandb; wandb.init(mode="offline").log({"loss": filled(1).item()})""",
+}
+
+
+def test_a_park_needs_no_question_and_a_cell_can_then_print(kernel):
+    find = "__import__('importlib.util').util.find_spec"
+    installed = [name for name in USUAL if kernel.get(f"bool({find}({name!r}))")]
+    kernel.run("weight = filled(8)")
+    for name in installed:
+        kernel.run(USUAL[name])
+
+    eventually(lambda: kernel.ask("status")["background_work"] == [])
+    assert kernel.park() == {}
+
+    kernel.run("# without GPU\nprint(weight)")
+    kernel.resume()
+    assert kernel.get("sorted(batch.item() for batch in loader)") == list(range(8))
