@@ -46,12 +46,18 @@ def merge(by_server: Mapping[Server, State], local: Snapshot) -> Overview:
                 found.append((server, holder))
     holders = biggest_first([holder for _, holder in found])
     oldest = next((state for _, state in views if state.status == "stale"), views[0][1])
-    balanced = tuple(_balance(gpu, holders) for gpu in gpus.values())
     line = next((state for _, state in views if state.waiting or state.reserved), oldest)
     merged = replace(
-        oldest, gpus=balanced, holders=holders, waiting=line.waiting, reserved=line.reserved
+        oldest, gpus=tuple(gpus.values()), waiting=line.waiting, reserved=line.reserved
     )
-    return Overview(with_suspects(merged), local, {holder.id: server for server, holder in found})
+    servers = {holder.id: server for server, holder in found}
+    return Overview(with_holders(merged, holders), local, servers)
+
+
+def with_holders(state: State, holders: tuple[Holder, ...]) -> State:
+    """Return the state with these holders, and with what they leave unattributed."""
+    gpus = tuple(_balance(gpu, holders) for gpu in state.gpus)
+    return with_suspects(replace(state, gpus=gpus, holders=holders))
 
 
 def _without(terminal: Holder, pids: Set[int]) -> Holder:

@@ -23,6 +23,7 @@ from ..units import format_bytes
 from ..visible_devices import allowed_gpus, selection_environment
 from .machine import Machine
 from .options import check_need
+from .overview import with_holders
 from .size import Size
 from .terminal import print_finding, say
 
@@ -63,13 +64,13 @@ class Search:
         """The variables that put a command on a GPU with room, which is then reserved for it."""
         while True:
             overview = self._machine.look()
-            local = overview.local.state
+            # Its own reading of the GPUs is the latest, and the servers know the holders best.
+            local = with_holders(overview.local.state, overview.state.holders)
             gpus = self._candidates(local)
             sizes = {gpu.uuid: self._size.on(gpu) for gpu in gpus}
             asked_at = self._need.asked_at or time.monotonic()
             self._need = replace(self._need, sizes=sizes, asked_at=asked_at)
-            # Its own reading of the GPUs is the latest, and the servers know the holders best.
-            snapshot = replace(overview.local, state=replace(local, holders=overview.state.holders))
+            snapshot = replace(overview.local, state=local)
             self._line.turn(snapshot, [self._need])
             for gpu in (g for g in gpus if g.uuid in (self._line.grant_of(self._need.id) or ())):
                 say(f"Running on GPU {gpu.index}, which has {_free(gpu)}.", stderr=True)

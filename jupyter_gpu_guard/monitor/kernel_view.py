@@ -98,7 +98,15 @@ def _memory(launch: Launch, state: State, children: Sequence[Job]) -> FrameworkM
         without_cache = 0 if status["keeps_memory"] or children else None
         releasable = without_cache if cache is None else cache + pinned
         by_gpu.append(
-            GpuMemory(gpu, cache, device["live_bytes"], releasable, device["movable_bytes"])
+            GpuMemory(
+                gpu,
+                cache,
+                device["live_bytes"],
+                releasable,
+                device["movable_bytes"],
+                # The agent in an outside kernel may be that of an earlier release.
+                is_complete=device.get("is_complete", True),
+            )
         )
     releasable = _total(one.releasable_bytes for one in by_gpu)
     return FrameworkMemory(

@@ -1,5 +1,8 @@
 """Each fault, at start and in mid-run: a cause with a remedy, one log entry, and recovery."""
 
+import json
+import os
+
 import pytest
 from driver.processes import driver_processes
 from machines.story import holding_notebook, state_with
@@ -126,3 +129,16 @@ def test_no_driver_process_outlives_a_killed_server(simulator, server):
     server.process.kill()
 
     eventually(lambda: not driver_processes(simulator))
+
+
+def test_an_action_waits_for_a_reader_that_is_slow_to_start(simulator, start_server, cli, tmp_path):
+    cli.hold(1)
+    (holder,) = json.loads(cli("status", "--json").stdout)["holders"]
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, time\nif 'nvml_process' in str(sys.orig_argv): time.sleep(2.5)"
+    )
+    paths = f"{tmp_path}{os.pathsep}{simulator.environment()['PYTHONPATH']}"
+    server = start_server(simulator, env={"PYTHONPATH": paths})
+
+    assert server.do(holder, "end", force=True)["freed_bytes"] >= GIB
+    assert "not answering" not in server.log

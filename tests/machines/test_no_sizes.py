@@ -65,6 +65,7 @@ def test_a_script_that_the_driver_does_not_list_is_named(server, cli):
 
     assert label.endswith("train.py")
     assert f"probably in {label}" in cli("status").stdout
+    assert f"{label} probably holds" in cli("run", "--need", "4GiB", "true", status=125).stderr
     assert remedy_under_the_error(server, label) == "end"
 
 
@@ -74,3 +75,10 @@ def test_a_kernel_in_another_language_is_named(server):
     server.notebook("other.ipynb", kernel_name="sizes").run(str(9 * GIB))
 
     assert remedy_under_the_error(server, "other.ipynb") == "restart"
+
+
+def test_a_kernel_that_uses_a_library_with_no_figure_is_named(server):
+    code = f"import torch, _simulated_cuda as cuda; cuda.Block.allocate(0, {9 * GIB})"
+    server.notebook("llama.ipynb").run(code)
+
+    assert remedy_under_the_error(server, "llama.ipynb") == "restart"
