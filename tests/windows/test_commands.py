@@ -1,0 +1,59 @@
+"""The commands, beside a server."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from diagnosis.machines import OUT_OF_MEMORY
+from support.cells import CONTEXT, hold
+from windows.story import UNIX, opened
+
+from jupyter_gpu_guard.units import MIB
+
+
+def test_status_release_park_and_resume(server, cli):
+    notebook = opened(server, "données.ipynb", f"{hold(0.25, cache=3)}; model.fill_(7)")
+    server.holder("données.ipynb", lambda holder: "park" in holder["actions"])
+
+    installed = Path(sys.executable).with_name("jupyter-gpu-guard.exe")
+    status = subprocess.check_output([installed, "status"], env=cli.env, text=True)
+    assert re.search(r"données.ipynb +at least 3.3 GiB +idle", status)
+    assert "That freed 3 GiB." in cli("release", "données").stdout
+    server.holder("données.ipynb", state="idle")
+    assert "That freed 256 MiB." in cli("park", "données").stdout
+    assert server.simulator.used_bytes() == CONTEXT
+    cli("resume", "données")
+    assert server.simulator.used_bytes() == CONTEXT + 256 * MIB
+    assert notebook.value("model.item()") == 7
+
+
+def test_run_and_explain_name_a_script_that_has_no_figure(server, cli):
+    cli.hold(10, "train.py")
+    server.holder("python.exe train.py", state="idle")
+    crash = "import ctypes; ctypes.windll.kernel32.ExitProcess(ctypes.c_uint(0xC0000005))"
+    run = ["run", "--need", "4GiB", "--", sys.executable, "-c", crash]
+
+    assert "train.py probably holds most" in cli(*run, status=125).stderr
+    finding = json.loads(cli("explain", "--json", answer=OUT_OF_MEMORY).stdout)
+    assert "train.py probably holds most" in finding["summary"]
+    cli(*finding["remedies"][0]["command"].split()[2:], "--yes")
+    cli(*run, status=0xC0000005)
+
+
+def test_selftest_parks_and_skips_what_windows_cannot_do(cli):
+    checks = json.loads(cli("selftest", "--json").stdout)["checks"]
+    statuses = {check["name"]: check["status"] for check in checks}
+
+    assert statuses["Release"] == statuses["Park and resume"] == "passed", checks
+    assert statuses["An allocation waits"] == "skipped"
+
+
+def test_doctor_speaks_of_windows_alone(cli):
+    report = cli("doctor", env={"CUDA_VISIBLE_DEVICES": "5"}, status=1).stdout
+
+    assert "on Windows" in report
+    assert "Simulated GPU 11 GiB" in report
+    assert "Show every GPU: Remove-Item Env:CUDA_VISIBLE_DEVICES" in report
+    assert not UNIX.search(report)
