@@ -29,7 +29,7 @@ test("Release gives PyTorch's cache to the next notebook", async ({ lab }) => {
   ]);
   await next.run(0);
   await expect(next.output(0)).toContainText('OutOfMemoryError: CUDA out of memory');
-  await expect(next.finding(0)).toContainText('forgotten.ipynb holds 10.3 of 11 GiB');
+  await expect(next.finding(0)).toContainText('forgotten.ipynb holds 10.4 of 11 GiB');
 
   await lab.showPanel();
   const row = lab.row('forgotten.ipynb');
@@ -39,7 +39,7 @@ test("Release gives PyTorch's cache to the next notebook", async ({ lab }) => {
     /^Autograd graphs\s*2 GiB$/,
     /^Cache\s*7 GiB$/,
     /^Cache that cannot be released\s*2 MiB$/,
-    /^CUDA context\s*300 MiB$/
+    /^CUDA context\s*364 MiB$/
   ]);
   await expect(row).toContainText(/loss\s*2 GiB\s*Tensor · 2 GiB is its graph/);
 
@@ -47,6 +47,29 @@ test("Release gives PyTorch's cache to the next notebook", async ({ lab }) => {
   await expect(next.output(0)).toHaveText('it fits');
   await forgotten.run(1);
   await expect(forgotten.output(1)).toHaveText('2. [7, 8, 9]');
+});
+
+test('Park cures a cuDNN error, and the parked model comes back', async ({ lab, machine }) => {
+  // What is left has room for a second context and its kernels, and not for cuDNN's handle.
+  await machine.call('occupy', 7 * 2 ** 30);
+  const forgotten = await lab.notebook('forgotten.ipynb', [
+    `import torch\n${allocate('model', 3.225)}.zero_()\nmodel[-3:] = torch.tensor([7, 8, 9])`,
+    'print(model[-3:].tolist())'
+  ]);
+  await forgotten.run(0);
+  const next = await lab.notebook('next.ipynb', [
+    'import torch\nlayer = torch.nn.Conv2d(3, 8, 3).cuda()\n' +
+      'layer(torch.ones(4, 3, 32, 32, device="cuda")).sum().backward()\nprint("it trains")'
+  ]);
+  await next.run(0);
+  await expect(next.output(0)).toContainText('CUDNN_STATUS_INTERNAL_ERROR');
+  await expect(next.finding(0)).toContainText(/not a cuDNN problem.*forgotten.ipynb holds 3.6/);
+
+  await button(next.finding(0), 'Park forgotten.ipynb and run again').click();
+  await expect(next.output(0)).toHaveText('it trains');
+  await machine.call('vacate');
+  await forgotten.run(1);
+  await expect(forgotten.output(1)).toHaveText('[7, 8, 9]');
 });
 
 test("Park gives TensorFlow's pool to the next notebook", async ({ lab }) => {
@@ -79,6 +102,6 @@ test("Park gives TensorFlow's pool to the next notebook", async ({ lab }) => {
     await expect(lab.row('next.ipynb')).toBeHidden();
     await lab.ready('next.ipynb');
     await next.run(0);
-    await expect(lab.row('next.ipynb')).toContainText(/4.3 GiB.*grows on demand/);
+    await expect(lab.row('next.ipynb')).toContainText(/4.4 GiB.*grows on demand/);
   });
 });

@@ -11,6 +11,8 @@ from contextlib import suppress
 from .protocol import RefusedError
 
 NAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+#: The last of what a driver shows as free cannot be had. One card kept back 33 MiB.
+KEPT_BACK_BYTES = 64 * 2**20
 
 #: After one of these, each call in that context fails until the process ends.
 _FATAL_ERRORS = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..agent.libcuda import KEPT_BACK_BYTES
 from ..model import Finding, Gpu, Holder, Remedy, Shortage
 from ..room.remedies import HEADROOM_BYTES, remedies_for_room
 from ..room.wording import describe_rival
@@ -79,7 +80,8 @@ def _blamed(pressure: Pressure) -> tuple[Holder, ...]:
 
 def _needed(facts: Facts, pressure: Pressure, gpu: Gpu) -> int:
     """The free memory with which it would go on. The traceback keeps what it had taken so far."""
-    needed = max(pressure.requested or 0, HEADROOM_BYTES) + facts.traceback_bytes
+    asked = (pressure.requested or 0) + KEPT_BACK_BYTES
+    needed = max(asked, HEADROOM_BYTES) + facts.traceback_bytes
     free = gpu.free_bytes or 0
     # What is free now was not enough: the process has let go of its part since.
     return needed if needed > free else min(free + needed, pressure.total)

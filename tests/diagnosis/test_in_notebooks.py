@@ -117,3 +117,18 @@ def test_doctor_checks_a_kernel_that_cannot_answer_and_accepts_no_gpu(server):
     statuses = {check["name"]: check["status"] for check in report["checks"]}
     assert ("not Python" in report["report"], statuses["CUDA_VISIBLE_DEVICES"]) == (False, "ok")
     notebook.interrupt()
+
+
+def test_room_that_the_driver_would_keep_back_is_not_taken_for_enough(server):
+    """Release would leave 4 GiB and 16 MiB free, of which 4 GiB cannot be had."""
+    cache = 4 + 1 / 64 - (11 - 600 / 1024 - 9)
+    ready(server, "idle.ipynb").run(hold(9 - cache, cache))
+    server.holder("idle.ipynb", state="idle")
+    needy = ready(server, "needy.ipynb")
+    needy.run(take("x", 4), fails=True)
+
+    gentlest = diagnosis(needy)["remedies"][0]
+
+    assert gentlest["kind"] == "park"
+    server.do(gentlest["holder"], "park")
+    needy.run(take("x", 4))
