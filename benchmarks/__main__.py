@@ -20,6 +20,7 @@ MEASURES = {
     "leaks": leaks.measure,
     "promptness": promptness.measure,
     "parking": parking.measure,
+    "park-checks": parking.measure_checks,
     "line": line.measure,
     "turns": turns.measure,
     "watch": watch.measure,

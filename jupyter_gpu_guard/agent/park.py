@@ -91,7 +91,7 @@ class Park:
                 raise RefusedError("busy", "The kernel has been used meanwhile.")
             if work := [name for name in self.background_work() if name not in beside]:
                 raise RefusedError("needs_confirmation", _BESIDE_WORK.format(", ".join(work)))
-            self._tensors = self._tensors or TensorParking()
+            self._tensors = self._tensors or TensorParking(self._host.shell)
             return self._tensors.park(devices)
 
         try:
@@ -128,6 +128,8 @@ class Park:
         count, refused = self._refused or (None, None)
         if count != self._host.shell.execution_count:
             refused = refusal([device["ordinal"] for device in figures["devices"]])
+        if self._tensors and not refused:
+            refused = self._tensors.addresses.standing_refusal()
         return {**figures, "tensors_refusal": refused}
 
     def _resume_if_left_alone(self) -> None:

@@ -66,11 +66,25 @@ def test_it_is_not_offered_with_unified_memory(start_server, tmp_path):
     assert server.act(holder, "park", method="tensors").json()["reason"] == "unsafe"
 
 
-def test_another_library_on_the_gpu_refuses_it(server):
-    server.notebook("A.ipynb").run(f"{take('model', 1)}\nimport cupy")
-    holder = server.holder("A.ipynb", lambda holder: "release" in holder["actions"])
+def test_another_library_refuses_it_once_that_is_on_the_gpu(server):
+    notebook, _ = parked(server, "A.ipynb", 1, "import cupy, numba.cuda, paddle")
+    notebook.run("array = cupy.zeros(8)")
+    holder = server.holder("A.ipynb", lambda holder: holder["kernel"]["tensors_refusal"])
     refusal = server.act(holder, "park", method="tensors").json()
     assert (refusal["reason"], "CuPy" in refusal["message"]) == ("unsafe", True)
+
+
+def test_what_the_search_finds_stays_in_the_row_and_park_is_not_offered_in_vain(server):
+    notebook, holder = parkable(server, "A.ipynb", 1, "p = model.untyped_storage().data_ptr()")
+    refusal = server.act(holder, "park", method="tensors").json()
+    assert (refusal["reason"], "Cell [1] uses data_ptr" in refusal["message"]) == ("unsafe", True)
+    server.holder("A.ipynb", lambda holder: holder["kernel"]["tensors_refusal"])
+
+    notebook.run(take("more", 1))
+
+    row = server.holder("A.ipynb", lambda holder: holder["memory"]["movable_bytes"] == 2 * GIB)
+    assert row["kernel"]["tensors_refusal"].startswith("Cell [1] uses data_ptr")
+    assert "tensors" not in row["kernel"]["park_methods"]
 
 
 def test_more_than_the_hosts_ram_is_refused(start_server, tmp_path):

@@ -65,7 +65,8 @@ LEFT_ALONE = {
     "a timer": "import threading; threading.Timer(600, lambda: model).start()",
     "a task": "import asyncio as a\nasync def f(): await a.sleep(600)\nt = a.create_task(f())",
     "a callback": "import asyncio; asyncio.get_event_loop().call_later(600, model.fill_, 1)",
-    "another library": "import cupy",
+    "another library": "import cupy; array = cupy.zeros(8)",
+    "a kept address": "address = model.untyped_storage().data_ptr()",
     "pinned": "pass",
 }
 

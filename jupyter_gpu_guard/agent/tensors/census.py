@@ -8,32 +8,46 @@ from __future__ import annotations
 import gc
 from collections import Counter
 from contextlib import suppress
-from itertools import compress
-from typing import Any, Iterable
+from itertools import compress, repeat
+from operator import is_
+from types import FunctionType
+from typing import Any, Callable, NamedTuple
 
 from ..frameworks.pytorch import PyTorch
-from ..introspection import attributes_of, is_a
-from ..protocol import RefusedError
+from ..introspection import is_a
 from .exclusion import alone
 
 
-def on_the_heap(pytorch: PyTorch) -> tuple[list[Any], list[type]]:
-    """The tensors and graph nodes that Python knows, and the types of all of its objects."""
+class Heap(NamedTuple):
+    #: The tensors and graph nodes that Python knows.
+    roots: list[Any]
+    #: For the search for kept addresses: the objects of the types that it wants, and all functions.
+    suspects: list[Any]
+    functions: list[FunctionType]
+
+
+def on_the_heap(pytorch: PyTorch, is_suspect: Callable[[type], bool] | None = None) -> Heap:
+    """Walk all of Python's objects once. Without ``is_suspect``, only the roots are collected."""
+    tensor = pytorch.module.Tensor
     # A thread that is building a tuple fails if anything else refers to that.
     with alone():
         objects = gc.get_objects()
         types = list(map(type, objects))
-        keys = list(map(id, types))
+        keys = list(map(id, types))  # Hashing a type could run its metaclass's code.
         kinds = dict(zip(keys, types))
-        wanted = {
+        of_roots = {
             key
             for key, kind in kinds.items()
-            if type.__subclasscheck__(pytorch.module.Tensor, kind) or pytorch.is_graph_node(kind)
+            if type.__subclasscheck__(tensor, kind) or pytorch.is_graph_node(kind)
         }
-        found = list(compress(objects, map(wanted.__contains__, keys)))
+        of_suspects = {key for key, kind in kinds.items() if is_suspect and is_suspect(kind)}
+        found = list(compress(objects, map((of_roots | of_suspects).__contains__, keys)))
+        is_function = map(is_, types, repeat(FunctionType))
+        functions = list(compress(objects, is_function)) if is_suspect else []
         objects.clear()
-        found = [value for value in found if _secure(pytorch.module.Tensor, value)]
-    return found, list(kinds.values())
+        found = [value for value in found if _secure(tensor, value)]
+    roots = [value for value in found if id(type(value)) in of_roots]
+    return Heap(roots, [value for value in found if id(type(value)) in of_suspects], functions)
 
 
 def _secure(tensor: Any, value: Any) -> bool:
@@ -44,19 +58,6 @@ def _secure(tensor: Any, value: Any) -> bool:
             return False
         tensor._fix_weakref(value)
     return True
-
-
-def refuse_if_addresses_are_kept(torch: Any, kinds: Iterable[type]) -> None:
-    of_model = torch.Tensor, torch.nn.Module, torch.optim.Optimizer
-    for kind in kinds:
-        if type.__subclasscheck__(torch.cuda.CUDAGraph, kind):
-            raise RefusedError(
-                "unsafe",
-                "It has a CUDA graph, perhaps from torch.compile, which replays old addresses.",
-            )
-        is_theirs = str(attributes_of(kind).get("__module__")).startswith("bitsandbytes.")
-        if is_theirs and any(type.__subclasscheck__(base, kind) for base in of_model):
-            raise RefusedError("unsafe", "It uses bitsandbytes, which works with raw addresses.")
 
 
 class Census:

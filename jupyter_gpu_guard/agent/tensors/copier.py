@@ -85,10 +85,13 @@ class Copier(ExitStack):
 
     def copy(self, spans: Iterable[Span], *, to_host: bool) -> None:
         """After all that is queued on those GPUs. Zeros are not copied, so they take no RAM."""
-        chunks = iter(list(_chunks(spans)))
+        listed = list(_chunks(spans))
+        # Over small chunks, lanes would only take the GIL from each other.
+        are_small = sum(chunk.size for chunk in listed) < len(listed) * _MAPPED_BYTES
+        chunks = iter(listed)
         first, *others = (
             partial(self._drain, chunks, self._staging + lane * CHUNK_BYTES, to_host)
-            for lane in range(self._lanes)
+            for lane in range(1 if are_small else self._lanes)
         )
         self._synchronize()
         lanes = [in_background(lane) for lane in others]

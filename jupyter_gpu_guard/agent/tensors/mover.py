@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections import Counter, deque
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from operator import methodcaller
 from typing import Any, Callable, Dict, Iterator, NamedTuple, Tuple
 
@@ -59,7 +61,7 @@ class Mover:
     def move_out(self, roots: Roots) -> Counter[str]:
         """Return the bytes that stay, by the reason. After a failure, some may have moved."""
         torch, stays = self._torch, Counter[str]()
-        with self.unobserved():
+        with self.unobserved(), _without_collections():
             groups, segments = self._groups(roots, _is_on_gpu), Segments(torch)
             moves = []
             while groups.all:
@@ -76,7 +78,7 @@ class Mover:
     def move_back(self, roots: Roots) -> None:
         """With too little room, it raises PyTorch's error, and what is left stays parked."""
         for attempt in range(_MOST_TRIES):
-            with self.unobserved():
+            with self.unobserved(), _without_collections():
                 groups = self._groups(roots, lambda storage: storage._cdata in self._homes)
                 # What a thread holds for a moment looks the same as what native code keeps.
                 careful = attempt < _CAREFUL_TRIES and has_users_threads()
@@ -101,16 +103,18 @@ class Mover:
 
     def _with_room(self, groups: list[Group]) -> list[_Move]:
         """All of the room is taken before anything moves. It empties ``groups``."""
-        cuda, moves = self._torch.cuda, []
+        torch, moves = self._torch, []
+        by_ordinal: dict[int, list[Group]] = {}
         while groups:
-            group = groups.pop()
-            ordinal = self._homes[next(iter(group.storages))].ordinal
-            with cuda.device(ordinal), cuda.stream(cuda.default_stream(ordinal)):
-                targets = {
-                    key: self._torch.UntypedStorage(storage.nbytes(), device=f"cuda:{ordinal}")
-                    for key, storage in group.storages.items()
-                }
-            moves.append((group, targets))
+            ordinal = self._homes[next(iter(groups[-1].storages))].ordinal
+            by_ordinal.setdefault(ordinal, []).append(groups.pop())
+        for ordinal, theirs in by_ordinal.items():
+            allocate = partial(torch.UntypedStorage, device=torch.device(f"cuda:{ordinal}"))
+            # Choosing a device and a stream takes ten times as long as a small allocation.
+            with torch.cuda.device(ordinal), torch.cuda.stream(torch.cuda.default_stream(ordinal)):
+                for group in theirs:
+                    targets = {key: allocate(each.nbytes()) for key, each in group.storages.items()}
+                    moves.append((group, targets))
         return moves
 
     def _move(self, groups: Groups, moves: list[_Move], *, to_host: bool) -> list[Group]:
@@ -154,9 +158,23 @@ class Mover:
     @contextmanager
     def unobserved(self) -> Iterator[None]:
         """By the user's modes and subclasses, and by autograd."""
-        native = self._torch._C
-        with native.DisableTorchFunction(), native._DisableTorchDispatch(), self._torch.no_grad():
+        torch, native = self._torch, self._torch._C
+        functions, dispatch = native.DisableTorchFunction, native._DisableTorchDispatch
+        # Leaving inference mode turns gradients on, so that comes before ``no_grad``.
+        with functions(), dispatch(), torch.inference_mode(False), torch.no_grad():
             yield
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A move makes several objects for each tensor, and would set off many full collections."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _is_on_gpu(storage: Any) -> bool:

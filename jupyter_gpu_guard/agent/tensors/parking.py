@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from contextlib import suppress
 from traceback import clear_frames
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
 from .. import libcuda, memory
+from ..addresses.scan import AddressScan
 from ..frameworks import loaded_frameworks
 from ..frameworks.pytorch import PyTorch
 from ..namespace import is_frozen
 from ..patches import Patches
 from ..protocol import Content, RefusedError
-from .census import on_the_heap, refuse_if_addresses_are_kept
+from .census import Heap, on_the_heap
 from .exclusion import refuse_if_a_thread_keeps_the_gil
 from .mover import Mover
 from .proof import prove, prove_copy_to_host
@@ -24,9 +25,10 @@ _KEPT_BACK_BYTES = 64 * 2**20
 
 
 class TensorParking:
-    def __init__(self) -> None:
+    def __init__(self, shell: Any) -> None:
         self._pytorch = next(one for one in loaded_frameworks() if isinstance(one, PyTorch))
         self._torch = self._pytorch.module
+        self.addresses = AddressScan(shell, self._torch)
         self._mover = Mover(self._pytorch)
         self._patches: Patches | None = None
         self._proven: set[int] = set()
@@ -91,8 +93,8 @@ class TensorParking:
 
     def _move_out(self, devices: dict[int, str | None]) -> Counter[str]:
         refuse_if_a_thread_keeps_the_gil()
-        found, kinds = self._search()
-        refuse_if_addresses_are_kept(self._torch, kinds)
+        found, suspects, functions = self._search(self.addresses.wants)
+        self.addresses.check(suspects, functions)
         # A cached cast refers to its weight, which would then have to stay.
         memory.drop_derived(devices)
         for ordinal in self._prove(self._reserved(devices)):
@@ -113,12 +115,12 @@ class TensorParking:
         return self._patches is None
 
     def _roots(self) -> list[Any]:
-        return self._search()[0]
+        return self._search().roots
 
-    def _search(self) -> tuple[list[Any], list[type]]:
+    def _search(self, is_suspect: Callable[[type], bool] | None = None) -> Heap:
         if is_frozen():
             raise RefusedError("unsafe", _FROZEN)
-        return on_the_heap(self._pytorch)
+        return on_the_heap(self._pytorch, is_suspect)
 
     def _reserved(self, devices: dict[int, str | None]) -> dict[int, int]:
         pools = self._pytorch.pools(list(devices))

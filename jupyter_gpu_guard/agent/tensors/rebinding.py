@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Callable, Mapping
@@ -20,13 +20,20 @@ else:
     _LIBRARY = "libc10.so"
     _COPY_METADATA = "_ZN3c1010TensorImpl43copy_tensor_metadata_except_version_counterEPKS0_PS0_b"
 
+_AS_IT_IS = nullcontext()
+
 
 class Rebinder:
-    """Its calls go through the base class, so that no code of a subclass runs."""
+    """Its calls go through the base class, so that no code of a subclass runs.
+
+    ``switch`` expects gradients and inference mode to be off.
+    """
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._tensor = torch.Tensor
+        self._layout = torch.Tensor.layout.__get__
+        self._empties: dict[object, Any] = {}
         self._copy_metadata = _native_copy(torch.__file__)
 
     @property
@@ -34,10 +41,10 @@ class Rebinder:
         return self._copy_metadata is not None
 
     def is_sparse(self, value: Any) -> bool:
-        return str(self._tensor.layout.__get__(value)) in SPARSE_PARTS
+        return bool(_parts_of(self._layout(value)))
 
     def dense_parts(self, value: Any) -> list[Any]:
-        names = SPARSE_PARTS.get(str(self._tensor.layout.__get__(value)))
+        names = _parts_of(self._layout(value))
         return [getattr(self._tensor, name)(value) for name in names] if names else [value]
 
     def geometry(self, value: Any) -> tuple[Any, ...]:
@@ -63,7 +70,7 @@ class Rebinder:
         it, but that refuses quantized tensors, and cuts a leaf off from its live graphs, so that
         ``autograd.grad`` would miss them. ``native`` takes only the step that ``data`` ends with.
         """
-        with self._torch.inference_mode(self._tensor.is_inference(value)), self._torch.no_grad():
+        with self._torch.inference_mode() if self._tensor.is_inference(value) else _AS_IT_IS:
             parts = [self._dense_alias(part, storages) for part in self.dense_parts(value)]
             alias = self._sparse_alias(value, parts) if self.is_sparse(value) else parts[0]
         if self._is_compressed(value):
@@ -85,14 +92,24 @@ class Rebinder:
     def _dense_alias(self, value: Any, storages: Mapping[int, Any]) -> Any:
         torch, tensor = self._torch, self._tensor
         storage = storages[tensor.untyped_storage(value)._cdata]
-        make = torch._empty_affine_quantized if tensor.is_quantized.__get__(value) else torch.empty
-        alias = make([0], dtype=tensor.dtype.__get__(value), device=storage.device)
+        alias = self._empty_like(value, storage.device)
         alias.set_(storage, *self.geometry(value))
         if tensor.is_conj(value):
             torch._C._set_conj(alias, True)
         if tensor.is_neg(value):
             torch._C._set_neg(alias, True)
         return alias
+
+    def _empty_like(self, value: Any, device: Any) -> Any:
+        """Return a new tensor of that one's type, with no elements, on the device."""
+        dtype = self._tensor.dtype.__get__(value)
+        if self._tensor.is_quantized.__get__(value):
+            return self._torch._empty_affine_quantized([0], dtype=dtype, device=device)
+        # ``empty`` calls CUDA, and takes many times as long as a shallow copy of its result.
+        key = dtype, device, self._tensor.is_inference(value)
+        if key not in self._empties:
+            self._empties[key] = self._torch.empty([0], dtype=dtype, device=device)
+        return self._empties[key].data
 
     def _sparse_alias(self, value: Any, parts: list[Any]) -> Any:
         torch, tensor = self._torch, self._tensor
@@ -102,6 +119,12 @@ class Rebinder:
             coalesced = tensor.is_coalesced(value)
             return torch.sparse_coo_tensor(*parts, size, is_coalesced=coalesced, **options)
         return torch.sparse_compressed_tensor(*parts, size, layout=layout, **options)
+
+
+@lru_cache(maxsize=None)
+def _parts_of(layout: object) -> tuple[str, ...]:
+    """The methods that give a sparse layout's parts. Making a layout's name each time is slow."""
+    return SPARSE_PARTS.get(str(layout), ())
 
 
 @lru_cache(maxsize=None)

@@ -1,4 +1,7 @@
-"""What rules out moving any of a kernel's tensors, as far as that is known without a search."""
+"""What rules out moving any of a kernel's tensors, as far as that is known without a search.
+
+``addresses`` searches for the rest, once a park is wanted.
+"""
 
 from __future__ import annotations
 
@@ -8,30 +11,13 @@ from contextlib import suppress
 from typing import Iterator
 
 from ..frameworks import loaded_frameworks
-from ..imports import is_imported
+from ..frameworks.base import Framework
 
 OLDEST_PYTORCH = (2, 6)
 
-#: These take an address by ``data_ptr`` or ``__cuda_array_interface__``, which leave no trace.
-_BORROWERS = {
-    "cupy": "CuPy",
-    "numba.cuda": "Numba",
-    "rmm": "RAPIDS",
-    "cudf_polars.callback": "Polars",
-    "pycuda": "PyCUDA",
-    "vllm": "vLLM",
-    "sglang": "SGLang",
-    "tensorrt": "TensorRT",
-    "onnxruntime": "ONNX Runtime",
-    "transformer_engine": "Transformer Engine",
-    "nvidia.dali": "DALI",
-    "warp": "Warp",
-    "taichi": "Taichi",
-    "horovod": "Horovod",
-    "mpi4py.MPI": "MPI",
-}
 #: Other libraries import these for nothing, so they count only once they use the GPU.
-_WHEN_ON_GPU = {"tensorflow": "TensorFlow", "jax": "JAX", "paddle": "Paddle"}
+_OTHERS = {"tensorflow": "TensorFlow", "jax": "JAX", "cupy": "CuPy", "numba": "Numba"}
+_OTHERS.update(paddle="Paddle", rapids="RAPIDS")
 
 
 def refusal(devices: list[int]) -> str | None:
@@ -50,14 +36,16 @@ def _refusals(devices: list[int]) -> Iterator[str]:
     if torch.cuda.get_allocator_backend() != "native":
         yield "Moving tensors needs PyTorch's own allocator."
     yield from pytorch.park_hazards(devices)
-    others = [name for module, name in _BORROWERS.items() if is_imported(module)]
-    for key in sorted(_WHEN_ON_GPU.keys() & frameworks.keys()):
-        with suppress(Exception):
-            if not any(frameworks[key].pools(devices)):
-                continue
-        others.append(_WHEN_ON_GPU[key])
-    for name in others:
-        yield f"{name} is in use too, and could have borrowed a tensor's address."
+    for key in sorted(_OTHERS.keys() & frameworks.keys()):
+        if _uses_the_gpu(frameworks[key], devices):
+            yield f"{_OTHERS[key]} uses the GPU too, and can keep a tensor's address."
     with suppress(AttributeError, KeyError):
         if sys.modules["bitsandbytes.functional"].GlobalPageManager._instance.paged_tensors:
             yield "A paged optimizer of bitsandbytes holds addresses on the GPU."
+
+
+def _uses_the_gpu(framework: Framework, devices: list[int]) -> bool:
+    """One that keeps its memory has a pool only once it is used. One that cannot say counts."""
+    with suppress(Exception):
+        return any(framework.keeps_memory or pool.live_bytes for pool in framework.pools(devices))
+    return True
