@@ -1,6 +1,7 @@
 /** Keeps a button, a command or a notification's action from doing its work twice. */
 
 import type { CommandRegistry } from '@lumino/commands';
+import type { ReadonlyPartialJSONObject as Args } from '@lumino/coreutils';
 
 /**
  * Whether a click is the second or a later one of a double click. That one may land on another
@@ -32,16 +33,20 @@ export class UnderWay<Key> {
   private readonly _keys = new Set<Key>();
 }
 
-/** Add a command that is ignored while it is still running with the same arguments. */
+/**
+ * Add a command that is ignored while it is still running with the same arguments. A switch that
+ * already shows its new state can be switched back at once.
+ */
 export function addCommand(
   commands: CommandRegistry,
   id: string,
   options: CommandRegistry.ICommandOptions
 ): void {
   const underWay = new UnderWay<string>();
+  const keyOf = (args: Args) => JSON.stringify([args, commands.isToggled(id, args)]);
   // eslint-disable-next-line no-restricted-syntax
   commands.addCommand(id, {
     ...options,
-    execute: args => underWay.once([JSON.stringify(args)], (): unknown => options.execute(args))
+    execute: args => underWay.once([keyOf(args)], (): unknown => options.execute(args))
   });
 }

@@ -1,5 +1,7 @@
 /** What a question says is what is done, and the panel's parts can be seen. */
 
+import type { NotebookPanel } from '@jupyterlab/notebook';
+
 import { expect, test } from './support/fixtures';
 import { allocate, button, hold, Lab } from './support/lab';
 
@@ -101,4 +103,35 @@ test('a question shows all that would go, and is asked again when that changes',
     await page.keyboard.press('Enter');
     await expect(lab.panel.locator('.jp-GpuGuard-section').first()).toBeFocused();
   });
+});
+
+test("Release asks before a traceback's only model goes, and a restart for a choice asks again", async ({
+  lab,
+  page
+}) => {
+  const train = [`model = torch.nn.Module()`, allocate('model.weight', 2), allocate('x', 99)];
+  const a = await lab.notebook('a.ipynb', [
+    `import torch\ndef train():\n  ${train.join('\n  ')}\ntrain()`
+  ]);
+  await a.run(0);
+  await lab.showPanel();
+  const row = lab.row('a.ipynb');
+
+  await button(row, 'Release ~2 GiB').click();
+  await expect(lab.dialog).toContainText('the only copy of a model (2 GiB)');
+  await page.screenshot({ path: test.info().outputPath('release.png') });
+  await button(lab.dialog, 'Release Anyway').click();
+  await expect(lab.toast('That freed 2 GiB')).toBeVisible();
+
+  await lab.command('gpu-guard:choose-gpus', { gpus: [] });
+  await expect(lab.dialog).toContainText('this choice needs a restart');
+  await page.evaluate(() => {
+    const { sessionContext } = window.jupyterapp.shell.currentWidget as NotebookPanel;
+    return sessionContext
+      .session!.kernel!.requestExecute({ code: 'results = 42' })
+      .done.then(() => {});
+  });
+  await button(lab.dialog, 'Restart').click();
+  await expect(lab.dialog).toContainText('a.ipynb has changed since you were asked.');
+  await button(lab.dialog, 'Later').click();
 });

@@ -153,6 +153,25 @@ def of_drop(
     )
 
 
+def of_release(holder: Holder, traceback: Sequence[Mapping[str, int]]) -> Cost:
+    """Return the cost of a release, which is nothing unless a model would go with a traceback.
+
+    ``traceback`` is what only that keeps alive on each GPU, as the agent reports it.
+    """
+    model_bytes = sum(part.get("model_bytes", 0) for part in traceback)
+    loss = (
+        f"The traceback of its out-of-memory error holds the only copy of a model "
+        f"({format_bytes(model_bytes)}), which will be deleted with whatever it has learned. "
+        "To keep it, run %debug in that notebook and save it first."
+    )
+    return _cost(
+        f"Release {holder.label}?",
+        [model_bytes and loss],
+        freed_bytes=holder.memory.releasable_bytes if holder.memory else None,
+        confirmation=confirmation_of("release", model_bytes),
+    )
+
+
 def of_park(holder: Holder, work: Sequence[str]) -> Cost:
     """Return the cost of moving tensors beside that background work. With none, it is nothing."""
     return _cost(

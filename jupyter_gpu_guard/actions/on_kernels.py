@@ -47,6 +47,14 @@ class KernelActions:
         itself = snapshot.member(holder.id, launch.agent.status.get("pid", launch.root.pid))
         return cost.of_restart(snapshot, holder, action, itself, cells_run, variables)
 
+    async def cost_of_release(self, order: Order, in_full: bool) -> Cost:
+        if order.request.caches_only:
+            return cost.of_release(order.holder, ())
+        if order.holder.kernel is None:
+            return await outside.cost_of_release(order, in_full)
+        reply = await self._registry.launch_of(order.holder.id).agent.work("pinned_by_error")
+        return cost.of_release(order.holder, reply["parts"])
+
     async def release(self, order: Order) -> Outcome:
         if order.holder.kernel is None:
             return await outside.release(order)

@@ -11,7 +11,7 @@ import psutil
 
 from ..attribution.processes import Process
 from ..concurrency import in_thread
-from ..kernels.link import link_to
+from ..kernels.link import Message, link_to
 from ..model import Cost, Outcome, RefusedError
 from . import cost
 from .measure import measure
@@ -84,7 +84,16 @@ def _terminate(members: Sequence[Process]) -> None:
             time.sleep(0.05)
 
 
+async def cost_of_release(order: Order, in_full: bool) -> Cost:
+    return cost.of_release(order.holder, (await _ask_agent(order, "pinned_by_error"))["parts"])
+
+
 async def release(order: Order) -> Outcome:
+    await _ask_agent(order, "release", caches_only=order.request.caches_only)
+    return await measure(order, f"Released {order.holder.label}.")
+
+
+async def _ask_agent(order: Order, operation: str, **arguments: object) -> Message:
     """Reach a kernel of VS Code, Spyder or another server through its connection file."""
     head = order.before.accounts[order.holder.id].owner.head
     assert head
@@ -95,5 +104,4 @@ async def release(order: Order) -> Outcome:
             await asyncio.wait_for(link.install(), _INSTALL_SECONDS)
         except asyncio.TimeoutError:
             raise RefusedError("busy", f"{order.holder.label} is running a cell.") from None
-        await link.ask("release", within=_RELEASE_SECONDS, caches_only=order.request.caches_only)
-    return await measure(order, f"Released {order.holder.label}.")
+        return await link.ask(operation, within=_RELEASE_SECONDS, **arguments)

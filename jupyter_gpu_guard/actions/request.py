@@ -25,6 +25,8 @@ class ActionRequest:
     note: str = ""
     #: Release caches, and leave even an out-of-memory traceback.
     caches_only: bool = False
+    #: Refuse a release that would delete a model, unless it brings its confirmation.
+    ask_first: bool = False
     #: Release on these GPUs, as far as the frameworks can tell them apart.
     gpus: tuple[str, ...] = ()
     method: ParkMethodName | None = None
@@ -85,12 +87,14 @@ def check(state: State, holder_id: str, action: Action, request: ActionRequest) 
 async def approve(order: Order, action: Action, appraise: Appraiser | None) -> None:
     """Refuse what loses more than the caller knows of."""
     holder, request = order.holder, order.request
+    may_need_asking = action == "park" or (action == "release" and request.ask_first)
     if appraise and request.confirmation is not None:
         cost = await appraise(order, False)
         if cost.confirmation != request.confirmation:
             raise RefusedError("changed", f"{holder.label} has changed since you were asked.")
-    elif appraise and action == "park" and (cost := await appraise(order, False)).consequences:
-        raise RefusedError("needs_confirmation", f"{holder.label} was not parked. {cost.message}")
+    elif appraise and may_need_asking and (cost := await appraise(order, False)).consequences:
+        undone = "parked" if action == "park" else "released"
+        raise RefusedError("needs_confirmation", f"{holder.label} was not {undone}. {cost.message}")
     if action in _LOSES_WORK and is_working(holder) and not request.force:
         doing = _DOING.get(holder.state, f"is {holder.state}")
         raise RefusedError("needs_force", f"{holder.label} {doing}, so this has to be forced.")

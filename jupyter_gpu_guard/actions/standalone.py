@@ -10,17 +10,20 @@ from ..model import Action, Cost, Outcome
 from . import outside
 from .request import ActionRequest, Order, approve, check
 
+_APPRAISERS = {"end": outside.cost_of_end, "release": outside.cost_of_release}
+
 
 def act(survey: Survey, holder_id: str, action: Action, **body: Any) -> Outcome:
     async def perform(order: Order) -> Outcome:
-        await approve(order, action, outside.cost_of_end if action == "end" else None)
+        await approve(order, action, _APPRAISERS.get(action))
         return await (outside.end if action == "end" else outside.release)(order)
 
     return asyncio.run(perform(_order(survey, holder_id, action, body)))
 
 
-def cost_of_end(survey: Survey, holder_id: str, **body: Any) -> Cost:
-    return asyncio.run(outside.cost_of_end(_order(survey, holder_id, "end", body), True))
+def appraise(survey: Survey, holder_id: str, action: Action, **body: Any) -> Cost:
+    order = _order(survey, holder_id, action, body)
+    return asyncio.run(_APPRAISERS[action](order, True))
 
 
 def _order(survey: Survey, holder_id: str, action: Action, body: dict[str, Any]) -> Order:

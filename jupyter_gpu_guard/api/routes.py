@@ -74,8 +74,8 @@ async def _act(call: Call, holder_id: str, action: Any) -> object:
     request = ActionRequest(call.user, **body)
     if action == "drop" and not (request.names or request.history):
         raise BadRequestError("Say what to drop, with names or history.")
-    if dry_run and action not in ("drop", "park", "restart", "shutdown", "end"):
-        raise BadRequestError("Only drop, park, restart, shutdown and end have a dry run.")
+    if dry_run and action in ("resume", "ask"):
+        raise BadRequestError("Resume and ask have no dry run.")
     await call.guard.outside.prepare_for(holder_id, action, request)
     perform = call.guard.dispatcher.appraise if dry_run else call.guard.dispatcher.act
     return await perform(holder_id, action, request)

@@ -33,10 +33,12 @@ _force = click.option("--force", is_flag=True, help="Act even though it is not i
 @click.command()
 @_optional_name
 @click.option("--all-idle", is_flag=True, help="Release every idle kernel.")
-def release(name: str | None, all_idle: bool) -> None:
-    """Free a kernel's caches and garbage. No result is lost.
+@_yes
+def release(name: str | None, all_idle: bool, yes: bool) -> None:
+    """Free a kernel's caches and garbage. Its variables stay.
 
-    NAME is a notebook's name or path, a holder's id, or a PID.
+    NAME is a notebook's name or path, a holder's id, or a PID. The traceback of its out-of-memory
+    error goes too. In a terminal it asks first if that holds the only copy of a model.
 
     \b
     Examples:
@@ -51,7 +53,16 @@ def release(name: str | None, all_idle: bool) -> None:
             return
         overview = machine.look()
         holder = find_holder(overview, name)
-        outcome = _act(machine, holder, "release")
+        body = {"ask_first": True} if sys.stdin.isatty() and not yes else {}
+        if body:
+            machine.guard_of(holder)  # Only a guard can tell its own look from the kernel's work.
+        try:
+            outcome = _act(machine, holder, "release", **body)
+        except RefusedError as refusal:
+            if refusal.reason != "needs_confirmation":
+                raise
+            _ask_and_act(machine, holder, "release", yes)
+            return
         server = overview.servers[holder.id]
         if server and holder.kernel and (outcome.freed_bytes or 0) < NOTICEABLE_BYTES:
             _list_unnamed(holder, server.details(holder.id))

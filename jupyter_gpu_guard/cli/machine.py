@@ -54,7 +54,7 @@ class Machine:
             return server.appraise(holder.id, action, body)
         from ..actions import standalone
 
-        return standalone.cost_of_end(self.survey, holder.id, **body)
+        return standalone.appraise(self.survey, holder.id, action, **body)
 
     def _local_reading(self) -> Snapshot:
         for _ in range(_FIRST_READINGS):

@@ -378,6 +378,7 @@ def _actions(
         performers["ask"] = other_users.ask
     return performers, {
         "drop": on_kernels.cost_of_drop,
+        "release": on_kernels.cost_of_release,
         "park": parking.cost_of_park,
         "restart": partial(on_kernels.cost_of_restart, "restart"),
         "shutdown": partial(on_kernels.cost_of_restart, "shutdown"),

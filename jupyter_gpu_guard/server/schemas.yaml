@@ -272,9 +272,10 @@ ActionRequest:
     force: { type: boolean, description: 'Restart, shut down or end a holder that is not idle' }
     names: { type: array, maxItems: 100, items: { type: string, maxLength: 1000 }, description: Variables to drop }
     history: { type: boolean, description: Drop `Out` and the last traceback }
-    dry_run: { type: boolean, description: 'Change nothing, and answer with the `Cost` of a drop, park, restart, shutdown or end' }
+    dry_run: { type: boolean, description: 'Change nothing, and answer with the `Cost` of a release, drop, park, restart, shutdown or end' }
     confirmation: { type: string, maxLength: 100, description: 'From a `Cost`. If that no longer holds, the action is refused as `changed`' }
     method: { $ref: '#/ParkMethod', description: 'How to park. The default is `tensors` where that works, and otherwise `driver` where that is allowed' }
+    ask_first: { type: boolean, description: 'Refuse a release that would delete the only copy of a model, unless it has the `confirmation`' }
     caches_only: { type: boolean, description: Release without letting go of an out-of-memory traceback }
     pids:
       description: End these GPU processes of the holder, with their children, and no others. A kernel needs it

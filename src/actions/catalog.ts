@@ -69,7 +69,9 @@ export function actionCommands(host: IHost): Record<string, IActionCommand> {
           : trans.__('Release'),
       labelForCurrent: trans.__("Release This Kernel's GPU Memory"),
       caption: trans.__('Give cached and unreachable GPU memory back. Variables stay.'),
-      underWay: label => trans.__('Releasing %1…', label)
+      underWay: label => trans.__('Releasing %1…', label),
+      acceptAnyway: trans.__('Release Anyway'),
+      choose: () => ({ ask_first: true })
     },
     [actionCommand('park')]: park,
     [CommandIDs.parkByDriver]: {

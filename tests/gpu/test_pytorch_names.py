@@ -271,3 +271,20 @@ def step(share):
     assert "was free at the start of the cell, and it needed over" in finding["summary"]
     assert all(f"{use} 512 MiB" in finding["summary"] for use in ("weights", "optimizer"))
     assert [remedy["label"][:19] for remedy in finding["remedies"]] == ["Use a batch under 8"]
+
+
+def test_release_knows_a_model_that_only_a_traceback_has(pytorch):
+    train = """
+def train(model):
+    wrapper, batch = torch.nn.Sequential(model), mib(32)
+    torch.empty(2**50, dtype=torch.uint8, device="cuda")
+def make():
+    model = torch.nn.Module()
+    model.weight = torch.nn.Parameter(mib(64), requires_grad=False)
+    return model
+"""
+    pytorch.run(f"{train}\ntrain(make())", fails=True)
+    assert "only copy of a model (64 MiB)" in act(pytorch, "release", dry_run=True)["message"]
+
+    pytorch.run("kept = make(); train(kept)", fails=True)
+    assert act(pytorch, "release", dry_run=True)["consequences"] == []

@@ -5,7 +5,8 @@ from datetime import datetime, timezone
 
 import nbformat
 import pytest
-from support.cells import CONTEXT, hold, take
+from support.cells import CONTEXT, fail_in_training, hold, take
+from support.terminal import typed
 from support.waiting import eventually
 
 from jupyter_gpu_guard.codec import parse_time
@@ -69,6 +70,17 @@ def test_the_commands_need_no_guard_to_be_running(cli, vs_code, holders):
     assert f"Parked {LABEL}. That freed 1 GiB" in cli("park", pid).stdout
     assert f"Resumed {LABEL}" in cli("resume", pid).stdout
     assert kernel.value("model.numel()") == GIB
+
+
+def test_release_asks_before_it_deletes_a_model_also_with_no_guard(cli, vs_code, holders):
+    kernel = vs_code("tune.ipynb")
+    kernel.run(fail_in_training(), fails=True)
+    eventually(lambda: holders()["VS Code kernel"]["state"] == "idle")
+
+    result = typed("y", "release", str(kernel.pid), env=cli.env)
+
+    assert "the only copy of a model (1 GiB)" in result.stderr
+    assert "freed 3 GiB" in result.stdout
 
 
 def test_a_notebook_that_nbclient_runs_is_named_without_the_agent(cli, holders):

@@ -1,13 +1,11 @@
 """Tensors come first. The driver parks only what they cannot, and only with consent."""
 
-import os
-import pty
 import subprocess
 
 import pytest
 from support.cells import hold, take
 from support.parking import IMMOVABLE, parkable
-from support.terminal import COMMAND
+from support.terminal import COMMAND, typed
 from support.waiting import eventually
 
 #: Only the search that a park makes finds this.
@@ -70,19 +68,12 @@ def test_an_explanation_says_why_tensors_cannot_move_and_offers_the_driver(serve
 def test_the_command_asks_for_consent_only_in_a_terminal(server):
     immovable(server, 1)
 
-    def park(stdin):
-        command = [*COMMAND, "park", "A.ipynb"]
-        return subprocess.run(command, env=server.env, stdin=stdin, capture_output=True, text=True)
+    command = [*COMMAND, "park", "A.ipynb"]
+    script = subprocess.run(command, env=server.env, input="y\n", capture_output=True, text=True)
+    assert "--GpuGuard.allow_park=True" in script.stderr
 
-    assert "--GpuGuard.allow_park=True" in park(subprocess.DEVNULL).stderr
-    keyboard, terminal = pty.openpty()
-    try:
-        for answer, status in ((b"n\n", 1), (b"y\n", 0)):
-            assert not server.get("preferences")["park_consent"]
-            os.write(keyboard, answer)
-            result = park(terminal)
-            assert (result.returncode, "variables are lost" in result.stderr) == (status, True)
-    finally:
-        os.close(keyboard)
-        os.close(terminal)
+    for answer, status in (("n", 1), ("y", 0)):
+        assert not server.get("preferences")["park_consent"]
+        result = typed(answer, "park", "A.ipynb", env=server.env)
+        assert (result.returncode, "variables are lost" in result.stderr) == (status, True)
     assert parked_by(server) == "driver"

@@ -144,7 +144,7 @@ def test_every_route_asks_the_authorizer(start_server, simulator, tmp_path):
         ("holders/{id}/drop", json.dumps({"names": ["x" * 2**20]}).encode(), 400),
         ("holders/{id}/end", b'{"force": true}', 409),
         ("holders/{id}/end", b'{"pids": []}', 400),
-        ("holders/{id}/release", b'{"dry_run": true}', 400),
+        ("holders/{id}/resume", b'{"dry_run": true}', 400),
         ("holders/{id}/resume", b"{}", 409),
         ("holders/{id}/ask", b"{}", 409),
     ],

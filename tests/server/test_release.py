@@ -1,7 +1,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.cells import CONTEXT, GUI_LOOP, hold, take
+from support.cells import CONTEXT, GUI_LOOP, fail_in_training, hold, take
+from support.terminal import typed
 
 from jupyter_gpu_guard.units import GIB
 
@@ -40,6 +41,25 @@ def test_release_counts_and_frees_what_an_out_of_memory_traceback_pins(server):
         "A.ipynb", where=lambda h: (h["memory"] or {}).get("releasable_bytes") == 6 * GIB
     )
     assert server.do(holder, "release")["freed_bytes"] == 6 * GIB
+
+
+def test_release_asks_first_only_where_a_traceback_has_the_only_copy_of_a_model(server):
+    notebook = server.notebook("A.ipynb")
+
+    def fail(**how):
+        notebook.run(fail_in_training(**how), fails=True)
+        return server.holder("A.ipynb", state="idle")
+
+    holder = fail()
+    refusal = server.act(holder, "release", ask_first=True).json()
+    assert refusal["reason"] == "needs_confirmation"
+    assert "the only copy of a model (1 GiB)" in refusal["message"]
+    assert typed("n", "release", "A.ipynb", env=server.env).returncode == 1
+    assert server.simulator.used_bytes() == 3 * GIB + CONTEXT
+    assert "freed 3 GiB" in typed("y", "release", "A.ipynb", env=server.env).stdout
+
+    assert server.do(fail(), "release")["freed_bytes"] == 3 * GIB  # A script that does not ask.
+    assert server.do(fail(model_is_kept=True), "release", ask_first=True)["freed_bytes"] == 2 * GIB
 
 
 def test_release_and_drop_are_refused_while_a_cell_runs(server):

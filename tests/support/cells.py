@@ -27,6 +27,20 @@ def hold(live, cache=0):
     return take("model", live) + (f"\n{take('scratch', cache)}; del scratch" if cache else "")
 
 
+def fail_in_training(model_is_kept=False):
+    """A function runs out of memory, and its traceback has a model of 1 GiB and a batch of 2."""
+    return f"""
+def train():
+    import torch
+    {"global model" * model_is_kept}
+    model, wrapper = torch.nn.Module(), torch.nn.Module()
+    {take("model.weight", 1)}
+    wrapper.inner = model
+    {take("batch", 2)}
+    {take("activations", 99)}
+train()"""
+
+
 def holding_script(directory, gib, name="job.py", then="time.sleep(600)"):
     """The command line of a program that takes that much."""
     path = directory / name

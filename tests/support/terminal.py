@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -5,6 +6,18 @@ from .cells import holding_script
 from .server import private_environment
 
 COMMAND = [sys.executable, "-m", "jupyter_gpu_guard"]
+
+
+def typed(answer, *arguments, env):
+    """Run a command in a real terminal, in which the user types that answer."""
+    keyboard, terminal = os.openpty()
+    try:
+        os.write(keyboard, f"{answer}\n".encode())
+        command = [*COMMAND, *arguments]
+        return subprocess.run(command, env=env, stdin=terminal, capture_output=True, text=True)
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
 
 
 class Terminal:

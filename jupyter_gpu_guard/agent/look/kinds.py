@@ -18,6 +18,15 @@ _CODE = (
     property,
 )
 _HAS_GC = 1 << 14
+#: By the names of base classes, which PyTorch and Keras share.
+_ROLES = {"Module": "weights", "Layer": "weights", "Optimizer": "optimizer"}
+
+
+def role_of(kind: type) -> str | None:
+    """Return whether the instances of a type are a model's "weights" or an "optimizer"."""
+    bases = vars(type)["__mro__"].__get__(kind)
+    names = (vars(type)["__name__"].__get__(base) for base in bases)
+    return next((_ROLES[name] for name in names if name in _ROLES), None)
 
 
 class Kind(NamedTuple):
@@ -27,6 +36,7 @@ class Kind(NamedTuple):
     #: The framework whose array or graph node it is.
     reader: Framework | None = None
     is_node: bool = False
+    is_model: bool = False
 
     def identity(self, value: object) -> int:
         """A graph's node is a new Python object each time, so its ``id`` says nothing."""
@@ -87,4 +97,5 @@ class Kinds:
                 return Kind(reader=reader, is_node=True)
         is_module = is_subclass(types.ModuleType, kind)
         is_code = is_module or any(kind is code for code in _CODE)
-        return Kind(is_module, is_code, is_class=is_subclass(type, kind))
+        is_model = role_of(kind) == "weights"
+        return Kind(is_module, is_code, is_class=is_subclass(type, kind), is_model=is_model)

@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterator
 from .. import history
 from ..frameworks import loaded_frameworks
 from ..introspection import attributes_of, is_a, module_namespaces, type_name
-from .kinds import Kinds
+from .kinds import Kinds, role_of
 from .links import Links
 from .scout import Scout
 from .tally import CACHED, RESULTS, TRACEBACK, Tally
@@ -22,8 +22,6 @@ _NAMES_SECONDS = 3
 _MODULES_SECONDS = 2
 #: What these hold of the user's is the history. The debugger's modules only have aliases.
 _NOT_KEEPERS = ("__main__", "__mp_main__", "builtins", "sys")
-#: By the names of base classes, which PyTorch and Keras share.
-_ROLES = {"Module": "weights", "Layer": "weights", "Optimizer": "optimizer"}
 
 
 def user_variables(shell: Any) -> list[str]:
@@ -65,7 +63,7 @@ class Look:
         yield
         for name in user_variables(shell):
             root = walk.add_root(partial(_value_of, shell, name))
-            kind, role = type_name(shell.user_ns.get(name)), _role_of(shell.user_ns.get(name))
+            kind, role = type_name(shell.user_ns.get(name)), role_of(type(shell.user_ns.get(name)))
             self._holders[root] = partial(self.tally.add_variable, name, kind, role)
             yield
         for holder, values in ((RESULTS, history.results), (TRACEBACK, history.tracebacks)):
@@ -85,7 +83,9 @@ class Look:
                 self._direct[root] = enter()
             yield
         yield from self._spread(referents)
-        yield from self._add_up()
+        in_lone_model: set[int] = set()
+        yield from self._find_lone_models(referents, in_lone_model)
+        yield from self._add_up(in_lone_model)
         yield from self.tally.finish()
 
     def _trace_back(self, leading: set[int], referents: Links) -> Iterator[None]:
@@ -132,7 +132,16 @@ class Look:
                         pending.append(referent)
                 yield
 
-    def _add_up(self) -> Iterator[None]:
+    def _find_lone_models(self, referents: Links, found: set[int]) -> Iterator[None]:
+        """Find the places in those models that nothing but the last traceback keeps alive."""
+        pending = list(self._walk.models)
+        while pending:
+            if (place := pending.pop()) not in found and self._direct.get(place) == TRACEBACK:
+                found.add(place)
+                pending += referents.of(place)
+            yield
+
+    def _add_up(self, in_lone_model: set[int]) -> Iterator[None]:
         """Buffers that overlap are one allocation. A heap sorts them a step at a time."""
         heap: list[tuple[int, int, int, int]] = []
         for buffer in self._walk.buffers:
@@ -140,20 +149,17 @@ class Look:
             yield
         while heap:
             ordinal, start, _, _ = heap[0]
-            end, direct, by_graph = start + 1, 0, 0
+            end, direct, by_graph, is_in_model = start + 1, 0, 0, False
             while heap and heap[0][:2] < (ordinal, end):
                 _, address, size, place = heapq.heappop(heap)
                 end = max(end, address + size)
                 direct |= self._direct.get(place, 0)
                 by_graph |= self._by_graph.get(place, 0)
+                is_in_model |= place in in_lone_model
                 yield
             self.tally.add_memory(ordinal, end - start, direct, by_graph)
-
-
-def _role_of(value: object) -> str | None:
-    bases = vars(type)["__mro__"].__get__(type(value))
-    names = (vars(type)["__name__"].__get__(base) for base in bases)
-    return next((_ROLES[name] for name in names if name in _ROLES), None)
+            if is_in_model and direct == TRACEBACK:
+                self.tally.lone_model_bytes[ordinal] += end - start
 
 
 def _value_of(shell: Any, name: str) -> list[object]:

@@ -19,6 +19,8 @@ class Tally:
     def __init__(self, frozen: bool) -> None:
         self.truncated = False
         self.out_of_memory = False
+        #: By device, the memory of models that only the last traceback keeps alive.
+        self.lone_model_bytes: Counter[int] = Counter()
         self._frozen = frozen
         # The history appears among the names that share memory, spelled as a user would reach it.
         self._labels = ["", "Out", "sys.last_traceback"]
@@ -80,7 +82,11 @@ class Tally:
         }
 
     def traceback_parts(self) -> list[Content]:
-        return [{"ordinal": key, "bytes": size} for key, size in self._traceback_alone.items()]
+        """Return what only the last traceback keeps on each device, and the models' share."""
+        return [
+            {"ordinal": key, "bytes": size, "model_bytes": self.lone_model_bytes[key]}
+            for key, size in self._traceback_alone.items()
+        ]
 
     def others_holding(self, names: Sequence[str], history: bool) -> Content:
         """Who would keep some of the memory that is listed under these names."""

@@ -32,6 +32,7 @@ class Walk:
         self.buffers: list[tuple[int, int, int, int]] = []
         self.graph_nodes: set[int] = set()
         self.caches: set[int] = set()
+        self.models: set[int] = set()
         self.cut_short = False
         self._kinds = kinds
         self._boundary = boundary
@@ -101,6 +102,8 @@ class Walk:
                 self.graph_nodes.add(place)
             elif type(value) is _LRU_CACHE:
                 self.caches.add(place)
+            elif kind.is_model:
+                self.models.add(place)
             self.buffers += [(*buffer, place) for buffer in kind.buffers(value)]
         return place
 
