@@ -83,6 +83,13 @@ def test_it_is_left_alone_and_the_allocation_fails_as_usual(server, reason):
     assert turns_taken(server) == []
 
 
+def test_another_gives_way_when_the_first_turns_out_to_keep_an_address(server):
+    ready(server, "A.ipynb", f"{hold(1)}\n{LEFT_ALONE['a kept address']}")
+    ready(server, "B.ipynb", hold(1))
+    ready(server, "C.ipynb", take("x", 1))
+    assert turns_taken(server) == [("park", "B.ipynb")]
+
+
 def test_a_librarys_idle_thread_does_not_count(server):
     monitor = (
         "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -14,15 +15,13 @@ from .binaries import Binary, examine, reach_of_image
 from .review import Keeper
 from .reviewed import REVIEWED, review_of_library
 
-_DELETED = " (deleted)"
-
 
 class Library(NamedTuple):
     path: str
+    #: Tells it from a later file of the same name, where the system says.
+    inode: int = 0
     #: Another file may since have taken its place, as after ``pip install --upgrade``.
     is_deleted: bool = False
-    #: The start and end of its code and constants in memory, where the system says.
-    ranges: tuple[tuple[int, int], ...] = ()
 
 
 class NativeSearch:
@@ -72,12 +71,7 @@ def _examine(library: Library) -> Binary:
     if not library.is_deleted:
         with suppress(OSError, ValueError), Path(library.path).open("rb") as file:
             return examine(file)
-    if not library.ranges:
-        raise ValueError("Neither its file nor its memory can be read.")
-    # Through this file, a page that cannot be read is an error and not a crash.
-    with Path("/proc/self/mem").open("rb", buffering=0) as memory:
-        parts = [os.pread(memory.fileno(), end - start, start) for start, end in library.ranges]
-    return Binary("", reach_of_image(b"\0".join(parts)))
+    return Binary("", reach_of_image(_image_of(library)))
 
 
 def _reviewed_directories() -> Iterator[str]:
@@ -114,25 +108,28 @@ if sys.platform == "win32":
                 libraries.append(Library(os.path.realpath(text.value)))
         return libraries
 
+    def _image_of(library: Library) -> bytes:
+        raise OSError("Its file cannot be read.")
+
 else:
+    _MAPS = Path("/proc/self/maps")
+    _CODE_MAPPING = re.compile(rb"(?m)x[ps] \w+ \S+ (\d+) +(/.*?)( \(deleted\))?$")
 
     def loaded_libraries() -> list[Library]:
         """Return the files from which this process runs code."""
-        ranges: dict[tuple[str, str], list[str]] = {}
-        with_code = []
-        for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).split("\n"):
-            if "/" in line:
-                span, access, _, _, inode, path = line.split(None, 5)
-                if access.startswith("r-"):
-                    ranges.setdefault((inode, path), []).append(span)
-                if "x" in access and not path.startswith(("/dev/", "[")):
-                    with_code.append((inode, path))
-        libraries = []
-        for inode, path in dict.fromkeys(with_code):
-            ends = (span.split("-") for span in ranges.get((inode, path), ()))
-            spans = tuple((int(start, 16), int(end, 16)) for start, end in ends)
-            is_deleted = path.endswith(_DELETED)
-            libraries.append(
-                Library(path[: -len(_DELETED)] if is_deleted else path, is_deleted, spans)
-            )
-        return libraries
+        found = _CODE_MAPPING.findall(_MAPS.read_bytes())
+        return [
+            Library(os.fsdecode(path), int(inode), bool(deleted))
+            for inode, path, deleted in dict.fromkeys(found)
+            if not path.startswith(b"/dev/")
+        ]
+
+    def _image_of(library: Library) -> bytes:
+        """Return a library's code and constants as they lie in memory."""
+        mappings = re.findall(rb"(?m)^(\w+)-(\w+) r-\S+ \w+ \S+ (\d+) ", _MAPS.read_bytes())
+        spans = [
+            (int(a, 16), int(b, 16)) for a, b, inode in mappings if int(inode) == library.inode
+        ]
+        # Through this file, a page that cannot be read is an error and not a crash.
+        with Path("/proc/self/mem").open("rb", buffering=0) as memory:
+            return b"\0".join(os.pread(memory.fileno(), end - start, start) for start, end in spans)

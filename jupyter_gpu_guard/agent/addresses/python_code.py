@@ -20,7 +20,7 @@ from ..introspection import is_a, module_namespaces
 from . import cells
 from .review import Keeper
 from .reviewed import review_of_module
-from .sources import NAMES, name_in_bytecode, name_in_cell, name_in_file
+from .sources import name_in_bytecode, name_in_cell, name_in_file, names_in_code
 
 _EXTENSIONS = tuple(EXTENSION_SUFFIXES)
 _PYC_HEADER_BYTES = 16
@@ -37,7 +37,7 @@ class PythonSearch:
         self._scripts: set[str] = set()
         #: The user's own files, which may be edited and loaded again, with the time of each.
         self._read_at: dict[str, int] = {}
-        #: The names that each of those files has, and uses only in harmless ways.
+        #: The names that each of those files' code has, and uses only in harmless ways.
         self._harmless: dict[str, set[str]] = {}
 
     def keepers(self, functions: list[FunctionType]) -> Iterator[Keeper]:
@@ -68,7 +68,7 @@ class PythonSearch:
         """It notes, by ``id``, the namespaces whose functions need no look of their own."""
         for name, namespace in module_namespaces().items():
             spec: Any = namespace.get("__spec__")
-            if not is_a(spec, ModuleSpec) or type(path := spec.origin) is not str:
+            if not issubclass(type(spec), ModuleSpec) or type(path := spec.origin) is not str:
                 continue
             if path not in self._settled and spec.has_location:
                 # A module may be listed under a second name, which says nothing of whose it is.
@@ -76,7 +76,8 @@ class PythonSearch:
                     self._settled.add(path)
                 else:
                     yield from self._in_file(f"The module {name}", path, spec)
-            if path in self._settled:
+            # ``%run -m`` leaves its module's spec among the notebook's names.
+            if path in self._settled and name != "__main__":
                 settled_globals.add(id(namespace))
 
     def _in_file(self, title: str, path: str, spec: ModuleSpec | None = None) -> Iterator[Keeper]:
@@ -116,8 +117,7 @@ class PythonSearch:
                 content = _read(path)
                 if name := name_in_file(content):
                     return name
-                mentioned = {name for name in NAMES if name.encode() in content}
-                self._harmless.setdefault(path, set()).update(mentioned)
+                self._harmless.setdefault(path, set()).update(names_in_code(content))
                 self._read_at[path] = modified
         self._read_at.setdefault(path, 0)
         return self._unless_harmless(_name_in_pyc(compiled), path) if compiled else None

@@ -67,6 +67,13 @@ def name_in_bytecode(code: CodeType) -> str | None:
     return None
 
 
+def names_in_code(content: bytes) -> set[str]:
+    """Return the names that a source file's bytecode would have, harmless or not."""
+    tree = parse(content) if any(name.encode() in content for name in NAMES) else None
+    nodes = ast.walk(tree) if tree else ()
+    return {getattr(node, field, "") for node in nodes for field in ("attr", "id")} & NAMES
+
+
 def parse(source: str | bytes) -> ast.AST | None:
     """Return the syntax tree, or ``None`` for what is not Python. It prints no warning."""
     with warnings.catch_warnings():

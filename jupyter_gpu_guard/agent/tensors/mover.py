@@ -60,7 +60,8 @@ class Mover:
 
     def move_out(self, roots: Roots) -> Counter[str]:
         """Return the bytes that stay, by the reason. After a failure, some may have moved."""
-        torch, stays = self._torch, Counter[str]()
+        torch = self._torch
+        stays: Counter[str] = Counter()
         with self.unobserved(), _without_collections():
             groups, segments = self._groups(roots, _is_on_gpu), Segments(torch)
             moves = []

@@ -1,6 +1,7 @@
 """Which native libraries count as reaching PyTorch or CUDA. Each is really compiled."""
 
 import io
+import shutil
 import subprocess
 
 import pytest
@@ -40,6 +41,8 @@ def build(directory, compiler, name, source, *options):
     ],
 )
 def test_however_it_is_linked(tmp_path, compiler, needed, source, reach):
+    if compiler == WINDOWS and not shutil.which(compiler):
+        pytest.skip("it needs MinGW, which scripts/test --windows installs")
     options = []
     if needed:
         build(tmp_path, compiler, needed, "int launch(void) { return 0; }")

@@ -3,7 +3,6 @@
 What is found holds until a restart, so each test has a kernel of its own.
 """
 
-import py_compile
 import subprocess
 import zipfile
 
@@ -41,8 +40,8 @@ def compile_library(path, source):
 WAYS = {
     "import keeps": "The module keeps uses data_ptr",
     "import keeps; os.remove('keeps.py')": "The module keeps ",
-    "import later; open('later.py', 'w').close()": " uses data_ptr",
-    "import compiled": "The module compiled uses data_ptr",
+    "import later; open('later.py', 'w').write('# No more data_ptr')": "module later uses data_ptr",
+    "import py_compile as c; c.compile('keeps.py', 'bare.pyc'); import bare": "module bare uses",
     "sys.path.append('some.zip'); import zipped": "The module zipped uses data_ptr",
     "%run later.py": "The script later.py uses data_ptr",
     "%%capture\nscript = 'keeps'\n%run -i $script\n%cd ..": "The script keeps.py uses data_ptr",
@@ -59,7 +58,6 @@ def test_python_that_takes_an_address_is_named(notebook, way):
     directory = notebook.directory
     (directory / "keeps.py").write_text(KEEPS)
     (directory / "later.py").write_text(LATER)
-    py_compile.compile(directory / "keeps.py", directory / "compiled.pyc")
     with zipfile.ZipFile(directory / "some.zip", "w") as archive:
         archive.writestr("zipped.py", KEEPS)
     notebook.run(way)
@@ -122,6 +120,25 @@ module.__file__ = {str(link)!r}; ctypes.CDLL(module.__file__)""")
     compile_library(notebook.directory / "exllamav2_ext.so", USES_CUDA)
     notebook.run("ctypes.CDLL('./exllamav2_ext.so')")
     assert "exllamav2_ext.so, of ExLlama's kernels, stores addresses" in refusal(notebook)
+
+
+@pytest.mark.parametrize(
+    ("package", "name"), [("vllm", "vLLM"), ("transformer_engine", "Transformer Engine")]
+)
+def test_a_library_with_tables_of_addresses_is_refused_only_while_it_has_a_layer(
+    notebook, package, name
+):
+    """Neither can be imported without a GPU, so a module stands in for each."""
+    (notebook.directory / f"{package}.py").write_text(
+        f"import torch\nclass Layer(torch.nn.Module): pass\n{LATER}"
+    )
+    notebook.run(f"import {package}\nclass Mine({package}.Layer): pass")
+    assert refusal(notebook) is None
+
+    notebook.run("layer = Mine()")
+    assert refusal(notebook).startswith(f"{name} has a")
+    notebook.run("del layer")
+    assert refusal(notebook) is None
 
 
 def test_a_search_that_fails_refuses_and_can_be_tried_again(notebook):
