@@ -20,8 +20,8 @@ from ..units import format_bytes
 _MOST_NAMED = 3
 _WORK_STOPS = "It is working right now, and that work will stop."
 _UNAWARE = (
-    "That does not resume the kernel, and finds the tensors on the CPU. It may then fail, or "
-    "leave wrong results. To be safe, stop it first."
+    "Such work does not resume the kernel, so it would find the tensors on the CPU. It may then "
+    "fail, or leave wrong results. To be safe, stop it first."
 )
 _HISTORY = (
     "The results kept in Out and the last traceback will be deleted. After an interrupt, that "

@@ -165,3 +165,14 @@ def test_a_subshell_counts_only_with_work_on_its_loop(kernel):
     run_there("it.cancel()")
     eventually(lambda: work_in(kernel) == [])
     assert not asks_first(kernel)
+
+
+def test_a_cell_without_the_gpu_runs_in_a_copy_on_this_ipykernel_too(kernel):
+    kernel.ask("close_gate", method="tensors", collect=False)
+    agreed = work_in(kernel)
+    assert kernel.ask("park_tensors", beside=agreed).get("message") is None
+    count = kernel.attempt("# without GPU\nmodel = print(model.device)")["execution_count"]
+    kernel.wait_for("stream", text="cpu\n")
+    kernel.ask("open_gate")
+    assert kernel.attempt("assert str(model.device) == 'cuda:0'")["execution_count"] == count + 1
+    assert kernel.value("str(model.device)") == "'cuda:0'"

@@ -2,6 +2,8 @@
 
 from itertools import count
 
+from support.waiting import eventually
+
 
 class Debugger:
     def __init__(self, kernel):
@@ -39,3 +41,13 @@ def test_a_cell_that_waited_at_the_gate_has_only_its_own_frames(kernel):
     assert files == [path]
     assert kernel.reply(cell)["status"] == "ok"
     assert kernel.value("x") == "1"
+
+
+def test_the_debuggers_threads_are_no_background_work_and_the_users_still_are(torch_kernel):
+    Debugger(torch_kernel)("configurationDone")
+    torch_kernel.run(
+        "import threading; from tempfile import TemporaryFile\n"
+        "threading.Timer(600, TemporaryFile).start()"
+    )
+    expected = ["a timer that runs tempfile.TemporaryFile"]
+    eventually(lambda: torch_kernel.ask("status")["background_work"] == expected)

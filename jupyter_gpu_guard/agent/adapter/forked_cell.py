@@ -13,6 +13,7 @@ import stat
 import sys
 import threading
 import time
+import traceback
 import warnings
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -29,6 +30,7 @@ _POLL_SECONDS = 0.1
 #: Widgets' messages are left out, since the kernel's widgets do not change.
 _OUTPUTS = {"stream", "display_data", "update_display_data", "execute_result", "error"}
 _OUTPUTS |= {"clear_output"}
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _REPLY = "execute_reply"
 _DIED = "The temporary copy of the kernel ended before the cell did. The kernel is unharmed."
 
@@ -47,9 +49,12 @@ def run_in_fork(
     with reader, writer:
         pid = _fork()
         if pid == 0:
+            sender = _Sender(writer)
             try:
                 reader.close()
-                _run_as_copy(kernel, execute, call, _Sender(writer))
+                _run_as_copy(kernel, execute, call, sender)
+            except BaseException:
+                sender.send("stream", {"name": "stderr", "text": traceback.format_exc()})
             finally:
                 os._exit(0)
         writer.close()
@@ -57,7 +62,8 @@ def run_in_fork(
             reply = _relay(kernel, reader)
         finally:
             _end(pid)
-    _publish(kernel, "display_data", {"data": {"text/plain": note}, "metadata": {}})
+    shown = {"text/plain": note, "text/markdown": f"_{note}_"}
+    _publish(kernel, "display_data", {"data": shown, "metadata": {}})
     shell, code = kernel.shell, call.arguments["code"]
     if call.arguments.get("store_history", True):
         shell.history_manager.store_inputs(shell.execution_count, code)
@@ -195,6 +201,8 @@ class _Sender:
         if isinstance(msg_or_type, dict):
             kind, content = msg_or_type["header"]["msg_type"], msg_or_type["content"]
         if kind in _OUTPUTS:
+            # A page could not find a widget that only the copy has, so it gets the widget's text.
+            content.get("data", {}).pop(_WIDGET_VIEW, None)
             self.send(kind, content)
 
 

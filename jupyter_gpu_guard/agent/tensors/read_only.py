@@ -17,6 +17,8 @@ _READ_ONLY = (
     "or run the cell once the kernel has resumed."
 )
 _NO_GPU = "This kernel is parked, and a cell without the GPU cannot use CUDA."
+#: PyTorch 2.6 frees a mode that nothing else refers to when it prints a tensor, and then crashes.
+_modes: list[Any] = []
 
 
 def make_parked_tensors_read_only() -> None:
@@ -40,7 +42,7 @@ def make_parked_tensors_read_only() -> None:
                 raise RuntimeError(_READ_ONLY)
             return operator(*args, **kwargs or {})
 
-    ReadOnly().__enter__()
+    _modes.append(ReadOnly().__enter__())
 
 
 def _refuse_cuda() -> None:

@@ -9,6 +9,10 @@ list(loader); half_read = iter(torch.utils.data.DataLoader(range(8), num_workers
 next(half_read)
 filled(4).requires_grad_().sum().backward()""",
     "tqdm": "from tqdm.auto import tqdm; list(tqdm(range(3)))",
+    "transformers": """
+from transformers import GPT2Config, GPT2LMHeadModel
+GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=50)).save_pretrained("gpt")
+loaded = GPT2LMHeadModel.from_pretrained("gpt").cuda()""",
     "fsspec": "import fsspec.asyn; fsspec.asyn.get_loop()",
     "joblib": "import joblib; joblib.Parallel(2)(joblib.delayed(abs)(n) for n in range(2))",
     "wandb": """

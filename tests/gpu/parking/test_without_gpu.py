@@ -88,6 +88,12 @@ print(w.tolist()); display("shown")
     assert parked.get("torch.load('m.pt')['weight'].tolist() == m.weight.tolist()")
 
 
+def test_tensors_stay_read_only_after_they_have_been_printed(parked):
+    reply, shown = shown_by(parked, "for _ in range(20): print(w)\nw += 1")
+    assert shown.startswith("tensor([0., 1., 2., 3.])\n" * 20)
+    assert "cannot change it" in reply["evalue"]
+
+
 def test_it_takes_no_input_that_is_the_kernels(kernel):
     (kernel.directory / "lines").write_bytes(b"abc")
     kernel.run(f"""{MODEL}
