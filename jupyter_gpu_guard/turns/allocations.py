@@ -19,17 +19,17 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..agent import NATIVE_PART
+from ..agent.libcuda import KEPT_BACK_BYTES
 from ..kernels.launch import Launch
 from ..kernels.registry import KernelRegistry
 from ..model import GoneError
 from ..monitor.monitor import Monitor
-from ..units import MIB
 from .needs import TurnNeeds, TurnTicket
 
 _BEAT_SECONDS = 0.5
 _REQUEST_SECONDS = 5
 #: Not all that the driver shows as free can be had, so each further attempt asks for more.
-_MARGIN_BYTES, _MOST_ATTEMPTS = 64 * MIB, 5
+_MOST_ATTEMPTS = 5
 
 
 class Allocations:
@@ -83,7 +83,7 @@ class Allocations:
             return None
         if attempt == 0 or launch not in self._places:
             self._places[launch] = time.monotonic()
-        sizes = {gpu.uuid: int(size) + attempt * _MARGIN_BYTES}
+        sizes = {gpu.uuid: int(size) + attempt * KEPT_BACK_BYTES}
         return TurnTicket("allocation", launch, sizes, self._places[launch])
 
     async def _attend(

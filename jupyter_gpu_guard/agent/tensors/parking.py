@@ -20,8 +20,6 @@ from .mover import Mover
 from .proof import prove, prove_copy_to_host
 
 _FROZEN = "gc.freeze() hides its tensors. Run gc.unfreeze() first."
-#: The last of what a driver shows as free cannot be had. One card kept back 33 MiB.
-_KEPT_BACK_BYTES = 64 * 2**20
 
 
 class TensorParking:
@@ -48,7 +46,7 @@ class TensorParking:
             # It did fit into what it gave up and what was free beside that, so it asks no more.
             room[ordinal] = needed = min(of_tensors[ordinal], freed)
             if needed and ordinal in self._too_little:
-                more = min(self._too_little[ordinal], needed) + _KEPT_BACK_BYTES
+                more = min(self._too_little[ordinal], needed) + libcuda.KEPT_BACK_BYTES
                 room[ordinal] = max(needed, min(more, self._enough[ordinal]))
         return room
 
