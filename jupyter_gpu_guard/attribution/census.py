@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 import psutil
 
 from ..driver.readings import Reading
+from ..units import NOTICEABLE_BYTES
 from .forks import cuda_devices, orphaned_forks
 from .owners import Owner, Owners, Root, Viewer
 from .processes import HUB_USER_VARIABLE, Process, ProcessTable
@@ -18,6 +19,8 @@ from .processes import HUB_USER_VARIABLE, Process, ProcessTable
 # A PID that stays listed with the same memory has almost certainly not changed hands.
 _VERIFY_EVERY_SECONDS = 30
 _SEARCH_EVERY_SECONDS = 3
+#: Under WSL2, one device file stands for every GPU.
+_WSL_DEVICE_FILE = "dxg"
 
 
 def own_viewer(*, anonymize: bool = False) -> Viewer:
@@ -50,12 +53,14 @@ class Census:
         self._rules = Owners({}, (), viewer)
         self._forks: dict[Process, set[str]] = {}
         self._forks_searched_at = 0.0
-        self._cuda_users: dict[Process, set[str]] = {}
-        self._users_searched_at = 0.0
+        #: Where the driver's lists name nobody, the GPUs that each process has open, by UUID.
+        self.unlisted: dict[Process, set[str]] = {}
+        self._unlisted_searched_at = 0.0
 
     def update(self, reading: Reading, roots: Sequence[Root]) -> None:
         self._table.scan()
         self._resolve(reading)
+        self._find_unlisted(reading)
         graphics = {key for device in reading.devices for key in device.graphics}
         self._assign(roots, graphics)
 
@@ -63,7 +68,7 @@ class Census:
         """Orphaned forks that hold any of those devices. ``self.owners`` does not cover them."""
         now = time.monotonic()
         if now - self._forks_searched_at >= _SEARCH_EVERY_SECONDS:
-            listed = set(self.listed.values())
+            listed = {*self.listed.values(), *self.unlisted}
             candidates = [
                 process
                 for process in self._table.processes.values()
@@ -71,23 +76,6 @@ class Census:
             ]
             self._forks, self._forks_searched_at = orphaned_forks(candidates, device_files), now
         return {process: held for process, held in self._forks.items() if process.alive}
-
-    def cuda_users(self, device_files: Collection[str]) -> Mapping[Process, set[str]]:
-        """Return the user's processes that have any of those devices open through CUDA."""
-        now = time.monotonic()
-        if now - self._users_searched_at >= _SEARCH_EVERY_SECONDS:
-            # Reading NVML can load CUDA's library too.
-            programs = (
-                process
-                for process in self.owners
-                if process.other_account is None and process.program.role != "monitor"
-            )
-            found = ((process, cuda_devices(process.pid, device_files)) for process in programs)
-            self._cuda_users = {process: held for process, held in found if held}
-            self._users_searched_at = now
-            for process in self._cuda_users:
-                self._table.describe_again(process)
-        return {process: held for process, held in self._cuda_users.items() if process.alive}
 
     def as_leftover(self, process: Process) -> Owner:
         return self._rules.as_leftover(process)
@@ -113,9 +101,35 @@ class Census:
         self.listed = {key: process for key, process in listed.items() if process.alive}
         self._entries = entries
 
+    def _find_unlisted(self, reading: Reading) -> None:
+        """Where the driver's lists name nobody, find the user's processes that use CUDA."""
+        if not reading.foreign_ids:
+            self.unlisted = {}
+            return
+        self.unlisted = {process: gpus for process, gpus in self.unlisted.items() if process.alive}
+        now = time.monotonic()
+        if now - self._unlisted_searched_at < _SEARCH_EVERY_SECONDS:
+            return
+        files = {
+            device.gpu.uuid: {device.device_file or _WSL_DEVICE_FILE, _WSL_DEVICE_FILE}
+            for device in reading.devices
+            if (device.gpu.used_bytes or 0) >= NOTICEABLE_BYTES
+        }
+        known, self.unlisted = self.unlisted, {}
+        if not (wanted := set().union(*files.values())):
+            return
+        self._unlisted_searched_at = now
+        for process in self._table.processes.values():
+            if process.other_account is None and (held := cuda_devices(process.pid, wanted)):
+                if process not in known:
+                    self._table.describe_again(process)
+                if process.program.role != "monitor":  # Reading NVML can load CUDA's library too.
+                    self.unlisted[process] = {gpu for gpu in files if files[gpu] & held}
+
     def _assign(self, roots: Sequence[Root], graphics_ids: Collection[int]) -> None:
         graphics = {self.listed[key] for key in graphics_ids if key in self.listed}
         compute = {process for key, process in self.listed.items() if key not in graphics_ids}
+        compute.update(self.unlisted)
         changed = self._table.changed | (graphics ^ self._graphics) | (compute ^ self._compute)
         if not changed and roots == self._roots:
             return

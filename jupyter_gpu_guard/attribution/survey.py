@@ -25,8 +25,6 @@ from .processes import Process
 # Looking at CPU time is the main cost with many holders. Kernels are looked at every time.
 _LOOK_EVERY_SECONDS = 10
 _SECOND_LOOK_IF_FASTER_THAN_SECONDS = 0.7
-#: Under WSL2, one device file stands for every GPU.
-_WSL_DEVICE_FILE = "dxg"
 
 
 @dataclass(frozen=True)
@@ -155,8 +153,7 @@ class Survey:
         accounts = open_accounts(reading, self._census.listed, self._census.owners)
         members = self._census.members
         self._add_estimates(reading, accounts, roots, kernels)
-        if reading.foreign_ids:
-            self._add_unlisted(reading, accounts, kernels)
+        self._add_unlisted(reading, accounts, kernels)
         add_managed(reading, accounts, {key: k.managed for key, k in kernels.items() if k.managed})
         holders = self._describe(accounts, members, kernels, scrutinize)
         gpus = balance(reading, holders)
@@ -212,19 +209,14 @@ class Survey:
         self, reading: Reading, accounts: dict[str, Account], kernels: Mapping[str, KernelFacts]
     ) -> None:
         """Where the driver's lists name nobody, book the processes that have a GPU open."""
-        files = {
-            device.gpu.uuid: {device.device_file or _WSL_DEVICE_FILE, _WSL_DEVICE_FILE}
-            for device in reading.devices
-            if (device.gpu.used_bytes or 0) >= NOTICEABLE_BYTES
-        }
-        wanted = set().union(*files.values())
-        for process, held in self._census.cuda_users(wanted).items() if wanted else ():
+        present = {device.gpu.uuid for device in reading.devices}
+        for process, gpus in self._census.unlisted.items():
             owner = self._census.owners[process]
             facts = kernels.get(owner.id)
             # Asking whether there is a GPU is enough to open it, and an agent knows better.
             if facts and facts.has_reported and process.program.role == "kernel":
                 continue
-            for gpu in (gpu for gpu, names in files.items() if names & held):
+            for gpu in gpus & present:
                 account = accounts.setdefault(owner.id, Account(owner))
                 account.entries.setdefault(gpu, {})[process] = None
 

@@ -22,7 +22,7 @@ def describe_holder(holder: Holder, gpu: Gpu, now: datetime) -> str:
 def _holding(holder: Holder, gpu: Gpu) -> str:
     if holder.id in gpu.suspects:
         holds = "probably holds most" if len(gpu.suspects) == 1 else "may hold much"
-        return f"{holds} of the {format_bytes(gpu.unattributed_bytes)} that is unattributed"
+        return f"{holds} of the unattributed {format_bytes(gpu.unattributed_bytes)}"
     if not (held := holder.bytes_on(gpu.uuid)):
         return f"holds an unknown amount of GPU {gpu.index}"
     amount = format_bytes(held)
@@ -70,6 +70,10 @@ def _describe_obstacle(plan: Plan) -> str:
         return "Its GPU cannot be read"
     if plan.holders:
         holder = plan.holders[0]
+        if holder.id in plan.gpu.suspects:
+            has = "probably has" if len(plan.gpu.suspects) == 1 else "may have"
+            doing = f" and is {holder.state}" if holder.state in ("idle", "busy") else ""
+            return f"{holder.label} {has} the memory{doing}"
         if holder.kernel and holder.kernel.running_cell:
             return f"{holder.label} is running a cell"
         if holder.kernel and holder.kernel.cell_waits:

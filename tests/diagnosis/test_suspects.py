@@ -101,7 +101,7 @@ def test_the_only_holder_without_a_figure_is_the_likely_one(finding_for, suspect
     finding = finding_for(full(reporting("mine", 0.02), suspect, *INNOCENT))
 
     assert (finding.cause, finding.holders) == ("contention", (suspect.id,))
-    assert f"{suspect.label} probably holds most of the 10." in finding.summary
+    assert f"{suspect.label} probably holds most of the unattributed 10." in finding.summary
     assert kinds(finding.remedies) == [(remedy, suspect.id)]
     assert not any("By the driver" in line for line in finding.evidence)
 
@@ -111,7 +111,7 @@ def test_each_of_several_without_a_figure_may_be_the_one(finding_for):
     finding = finding_for(full(reporting("mine", 0), program("a.py"), program("b.py"), *INNOCENT))
 
     assert finding.holders == ("a.py", "b.py")
-    assert "a.py may hold much of the 10.9 GiB that is unattributed" in finding.summary
+    assert "a.py may hold much of the unattributed 10.9 GiB" in finding.summary
     assert kinds(finding.remedies) == [("end", "a.py"), ("end", "b.py")]
 
 

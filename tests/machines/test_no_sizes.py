@@ -1,16 +1,20 @@
 """A driver like WSL2's, whose lists name no process here and give no sizes."""
 
+import json
 import sys
 from pathlib import Path
 
 import pytest
+from gpu.simulated.kernelspec import frameworks_python, kernelspec
 from machines.story import install_kernel, sizes, state_with
-from support.cells import take
+from support.cells import holding_script, take
 from support.server import SharedServer
 from support.waiting import eventually
 
 from jupyter_gpu_guard.simulator import Simulator
 from jupyter_gpu_guard.units import GIB
+
+WITH_A_WORKER = "import os; os.read(0, 1) if os.fork() == 0 else time.sleep(600)"
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +37,7 @@ def simulator(only_server):
 
 
 def remedy_under_the_error(server, label):
-    """Fail a cell beside a small notebook, check who is named, and apply the first remedy."""
+    """Fail a cell beside a small notebook, check who is named, and apply the last remedy."""
     server.notebook("small.ipynb").run(take("few", 0.01))
     server.notebook("asked.ipynb").run("import torch; torch.cuda.is_available()")
     suspect = server.holder(label, state="idle")
@@ -50,18 +54,18 @@ def remedy_under_the_error(server, label):
         return listed and state["gpus"][0]["suspects"] == [suspect["id"]]
 
     state = state_with(server, is_settled)
-    assert sizes(state)[label] is None
+    assert (sizes(state)[label] or 0) < GIB
     assert f"probably in {label}" in state["gpus"][0]["note"]
     assert f"{label} probably holds most" in eventually(finding)["summary"]
-    (remedy,) = eventually(finding)["remedies"]
+    remedy = eventually(finding)["remedies"][-1]
     assert server.do(suspect, remedy["kind"])["freed_bytes"] >= 9 * GIB
     notebook.run(take("batch", 4))
     return remedy["kind"]
 
 
 def test_a_script_that_the_driver_does_not_list_is_named(server, cli):
-    cli.hold(9, "train.py")
-    label = server.holder(kind="process")["label"]
+    cli.spawn(holding_script(cli.directory, 9, "train.py", WITH_A_WORKER))
+    label = server.holder(kind="process", where=lambda holder: len(holder["pids"]) == 2)["label"]
 
     assert label.endswith("train.py")
     assert f"probably in {label}" in cli("status").stdout
@@ -82,3 +86,14 @@ def test_a_kernel_that_uses_a_library_with_no_figure_is_named(server):
     server.notebook("llama.ipynb").run(code)
 
     assert remedy_under_the_error(server, "llama.ipynb") == "restart"
+
+
+def test_the_real_tensorflow_is_named_for_the_pool_that_it_does_not_report(server):
+    directory = server.home / "data" / "kernels" / "real"
+    directory.mkdir(parents=True)
+    (directory / "kernel.json").write_text(json.dumps(kernelspec(frameworks_python())))
+    notebook = server.notebook("keras.ipynb", kernel_name="real")
+    notebook.run("import tensorflow as tf; x = tf.identity([1.0])")
+    server.holder("keras.ipynb", where=lambda holder: holder["bytes"])
+
+    assert remedy_under_the_error(server, "keras.ipynb") == "restart"

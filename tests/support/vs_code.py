@@ -16,6 +16,8 @@ class VsCode(Notebook):
         super().__init__(None, None)
         file = Path(path).with_name(f"kernel-v3{uuid.uuid4().hex}.json")
         address = {"transport": "ipc", "ip": str(file.with_name(file.stem[-6:]))}
+        if sys.platform == "win32":
+            address = {"transport": "tcp", "ip": "127.0.0.1"}
         write_connection_file(str(file), key=uuid.uuid4().hex.encode(), **address)
         self.process = subprocess.Popen(
             [sys.executable, "-m", "ipykernel_launcher", f"--f={file}"],

@@ -4,6 +4,8 @@ import subprocess
 
 from machines.story import sizes, state_with
 from support.cells import CONTEXT, hold, take
+from support.turns import ready, turns_taken
+from support.vs_code import VsCode
 from support.waiting import eventually
 from windows.story import opened
 
@@ -54,12 +56,35 @@ def test_a_parked_notebook_comes_back_for_its_next_cell_and_can_be_restarted(ser
     assert server.act(holder, "park", method="driver").status_code == 409
     assert server.do(holder, "park")["freed_bytes"] == 256 * MIB
     assert server.simulator.used_bytes() == CONTEXT
+    assert notebook.run("# without GPU\nprint(model.device)").stdout == "cpu\n"
     assert notebook.value("(str(model.device), model.item())") == ("cuda:0", 7)
 
     outcome = server.do(server.holder("train.ipynb", state="idle"), "restart")
     assert outcome["freed_bytes"] == 256 * MIB + CONTEXT
     notebook.close_tab()
     assert not notebook.value("'model' in globals()")
+
+
+def test_an_idle_notebook_gives_way_before_the_next_one_s_cell(server):
+    assert server.request("PATCH", "preferences", {"take_turns": True}).ok
+    ready(server, "first.ipynb", hold(0.25, cache=10))
+    server.holder("first.ipynb", state="idle", where=lambda holder: holder["bytes"])
+
+    ready(server, "second.ipynb", take("batch", 4))
+
+    assert turns_taken(server) == [("release", "first.ipynb")]
+
+
+def test_an_editor_s_kernel_is_named_and_released(server, cli):
+    with VsCode(cli.directory / "notes.ipynb", cli.env) as kernel:
+        kernel.run(hold(1, cache=9))
+        holder = server.holder("VS Code kernel", state="idle")
+        state_with(server, lambda state: state["gpus"][0]["suspects"] == [holder["id"]])
+
+        outcome = server.do(holder, "release")
+
+        assert outcome["message"] == "Released notes.ipynb (VS Code kernel). That freed 9 GiB."
+        assert kernel.value("model.item()") == 1
 
 
 def test_a_cell_waits_for_a_script_that_has_no_figure_until_that_is_ended(server, cli):
@@ -75,7 +100,7 @@ def test_a_cell_waits_for_a_script_that_has_no_figure_until_that_is_ended(server
 
         notebook.run(take("batch", 4), fails=True)
         finding = finding_under_the_cell(notebook, holder)
-        assert "train.py probably holds most of the 10.6 GiB that is" in finding["summary"]
+        assert "train.py probably holds most of the unattributed 10.6 GiB" in finding["summary"]
         assert [remedy["label"] for remedy in finding["remedies"]] == ["End python.exe train.py"]
 
         interrupted = notebook.start_when_free(5, "ran = True")
@@ -85,7 +110,7 @@ def test_a_cell_waits_for_a_script_that_has_no_figure_until_that_is_ended(server
         eventually(lambda: not notebook.info()["wait"] and not notebook.value("'ran' in dir()"))
 
         cell = notebook.start_when_free(5, take("batch", 4))
-        assert "python.exe train.py is idle" in held(notebook)["summary"]
+        assert "train.py probably has the memory and is idle" in held(notebook)["summary"]
         assert server.do(holder, "end")["message"].startswith("Ended python.exe train.py.")
         assert notebook.wait(cell).status == "ok"
         script.wait()
