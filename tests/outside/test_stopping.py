@@ -61,3 +61,18 @@ def test_watch_finishes_a_resume(cli, simulator, vs_code, watch, holders):
 
     assert (guard.wait(60), records(cli)) == (0, [])
     assert kernel.wait(cell).result == str(GIB)
+
+
+def test_a_copy_that_outlasts_the_stop_leaves_its_record(cli, simulator, vs_code, watch, holders):
+    kernel, guard = vs_code("tune.ipynb"), watch("allow_park=True", "action_timeout=1")
+    kernel.run(hold(1))
+    eventually(lambda: any("park" in one["actions"] for one in holders().values()))
+    with simulator.holding_step("checkpoint"):
+        cli("park", str(kernel.pid), "--method", "driver", status=1)  # It is overdue.
+        eventually(lambda: simulator.step_calls("checkpoint"))
+        guard.terminate()
+        assert guard.wait(60) == 0
+    eventually(lambda: simulator.process_state(kernel.pid) == "parked")
+
+    assert "Resumed" in cli("resume").stdout
+    assert kernel.value("model.numel()") == GIB
