@@ -8,10 +8,10 @@ from __future__ import annotations
 import gc
 from collections import Counter
 from contextlib import suppress
-from itertools import compress, repeat
+from itertools import compress, count, repeat
 from operator import is_
 from types import FunctionType
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Iterable, NamedTuple
 
 from ..frameworks.pytorch import PyTorch
 from ..introspection import is_a
@@ -41,13 +41,18 @@ def on_the_heap(pytorch: PyTorch, is_suspect: Callable[[type], bool] | None = No
             if type.__subclasscheck__(tensor, kind) or pytorch.is_graph_node(kind)
         }
         of_suspects = {key for key, kind in kinds.items() if is_suspect and is_suspect(kind)}
-        found = list(compress(objects, map((of_roots | of_suspects).__contains__, keys)))
+        found = _pick(objects, map((of_roots | of_suspects).__contains__, keys))
         is_function = map(is_, types, repeat(FunctionType))
-        functions = list(compress(objects, is_function)) if is_suspect else []
+        functions = _pick(objects, is_function) if is_suspect else []
         objects.clear()
         found = [value for value in found if _secure(tensor, value)]
     roots = [value for value in found if id(type(value)) in of_roots]
     return Heap(roots, [value for value in found if id(type(value)) in of_suspects], functions)
+
+
+def _pick(objects: list[Any], is_chosen: Iterable[bool]) -> list[Any]:
+    """Go by index. Iterating over the objects would touch each, and miss the cache each time."""
+    return list(map(objects.__getitem__, compress(count(), is_chosen)))
 
 
 def _secure(tensor: Any, value: Any) -> bool:
