@@ -30,7 +30,9 @@ def own_groups(controller: str, root: Path, membership: Path) -> Iterator[tuple[
 
 def usable_cpus(root: Path = ROOT, membership: Path = MEMBERSHIP) -> int:
     """Return how many CPUs this process can keep busy, within its affinity and its quota."""
-    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    count = len(os.sched_getaffinity(0))
     for group, version in own_groups("cpu", root, membership):
         files = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         with suppress(OSError, ValueError):  # With no limit, the quota is "max" or -1.

@@ -72,8 +72,8 @@ def _describe_obstacle(plan: Plan) -> str:
         holder = plan.holders[0]
         if holder.id in plan.gpu.suspects:
             has = "probably has" if len(plan.gpu.suspects) == 1 else "may have"
-            doing = f" and is {holder.state}" if holder.state in ("idle", "busy") else ""
-            return f"{holder.label} {has} the memory{doing}"
+            state = f" and is {holder.state}" if holder.state in ("idle", "busy") else ""
+            return f"{holder.label} {has} the memory{state}"
         if holder.kernel and holder.kernel.running_cell:
             return f"{holder.label} is running a cell"
         if holder.kernel and holder.kernel.cell_waits:
