@@ -43,8 +43,7 @@ class SourceImporter:
 def install(sources: dict[str, str]) -> int | str:
     """The agent's protocol version, or what the kernel lacks. A failure leaves nothing behind."""
     if PACKAGE in sys.modules:
-        # The first version did not state its number.
-        return getattr(sys.modules.get(f"{PACKAGE}.protocol"), "VERSION", 1)
+        return int(sys.modules[f"{PACKAGE}.protocol"].VERSION)
     importer: Any = SourceImporter(sources)
     sys.meta_path.insert(0, importer)
     try:

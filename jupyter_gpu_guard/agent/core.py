@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from .gate import Gate
 from .imports import ImportWatcher
 from .operations import Operations
-from .protocol import VERSION, Content, RefusedError
+from .protocol import Content, RefusedError
 from .threads import in_background
 
 
@@ -66,9 +66,9 @@ class Agent:
         if question := self._questions.pop(answer["id"], None):
             question.set_result(answer)
 
-    def on_request(self, request: Content, version: int, reply: Callable[[Content], None]) -> None:
+    def on_request(self, request: Content, reply: Callable[[Content], None]) -> None:
         """Returns at once, so that no operation can keep the kernel from shutting down."""
-        in_background(lambda: reply(self._perform(request, version)))
+        in_background(lambda: reply(self._perform(request)))
 
     def on_user_code(self) -> None:
         self.main.user_code_begins()
@@ -78,10 +78,8 @@ class Agent:
         self.tell("framework_imported", framework=framework)
         self._operations.on_framework(framework)
 
-    def _perform(self, request: Content, version: int) -> Content:
+    def _perform(self, request: Content) -> Content:
         try:
-            if version > VERSION:
-                raise RefusedError("old_agent", "This kernel has an older agent. Restart it.")
             return {"status": "ok", **self._operations.perform(request)}
         except RefusedError as refusal:
             return {"status": "refused", "reason": refusal.reason, "message": str(refusal)}

@@ -16,7 +16,7 @@ from .frameworks import prepare_adapter
 from .gate import Gate
 from .imports import imported_frameworks
 from .park import Park
-from .protocol import Content, RefusedError
+from .protocol import VERSION, Content, RefusedError
 from .threads import CudaCalls
 
 if TYPE_CHECKING:
@@ -87,6 +87,7 @@ class Operations:
         may_ask = not (is_short or self._gate.bars_cuda or self._main.runs_user_code)
         failure = self._cuda.call(libcuda.fatal_error) if may_ask else None
         return {
+            "version": VERSION,
             "cuda_failure": failure and libcuda.describe_fatal_error(failure),
             "notebook": notebook if type(notebook) is str else None,
             "figures_are_old": is_short,

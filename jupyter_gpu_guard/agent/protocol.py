@@ -4,9 +4,11 @@ The guard sends a ``REQUEST`` with an ``op`` on the control channel, and gets a 
 agent broadcasts an ``EVENT``. One with an ``id`` is a question, to which the guard sends an
 ``ANSWER`` with that id on the shell channel.
 
-Replies and answers have a ``status``: ``ok``, ``refused`` with a ``reason``, or ``error``. Each
-message has the sender's ``version`` in its metadata, where version 1 has none. Versions only add
-operations and fields, so an agent serves every version up to its own.
+Replies and answers have a ``status``: ``ok``, ``refused`` with a ``reason``, or ``error``.
+
+An agent can outlive the release that installed it, so its install and its ``status`` give its
+``VERSION``. Any agent can be asked to ``release`` and to ``open_gate``, and only one of the guard's
+own version is asked more.
 """
 
 from __future__ import annotations
@@ -21,10 +23,6 @@ EVENT = "gpu_guard_event"
 ANSWER = "gpu_guard_answer"
 
 Content = Dict[str, Any]
-
-
-def version_of(message: dict[str, Any]) -> int:
-    return int(message["metadata"].get("version", 1))
 
 
 class RefusedError(Exception):

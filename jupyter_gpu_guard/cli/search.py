@@ -133,8 +133,7 @@ class Search:
         """One step, after which it plans again."""
         step = planned.steps[0]
         holder, action = step.holder, step.action
-        # The driver's is the default, and a server of the first release knows no other.
-        method = {"method": "tensors"} if step.method == "tensors" else {}
+        method = {"method": step.method} if step.method else {}
         try:
             acting = detached(
                 partial(self._machine.act, holder, action, caches_only=True, **method)

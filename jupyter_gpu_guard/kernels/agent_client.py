@@ -6,10 +6,11 @@ import asyncio
 import time
 from contextlib import suppress
 
+from ..agent.protocol import VERSION
 from ..concurrency import is_set_within
 from ..model import RefusedError
 from .cells import CellTracker
-from .link import AgentLink, Message
+from .link import OTHER_VERSION, AgentLink, Message
 
 _ACTION_SECONDS = 120
 _ONLY_LOOK = ("names_read", "inspect", "pinned_by_error", "preview_drop", "status")
@@ -98,7 +99,11 @@ class AgentClient:
         with suppress(RefusedError):
             # The first look at a framework compiles the agent's code for it.
             ask, self._is_cold = self.work if self._is_cold else self.ask, False
-            self.status = await ask("status", within=None)
+            status = await ask("status", within=None)
+            if status.get("version") != VERSION:  # It was taken over from a guard that had died.
+                self.is_ready, self.refusal = False, OTHER_VERSION
+                return
+            self.status = status
             self.status_is_old |= self.status["figures_are_old"] or self.status["running"]
             self.imported_framework |= bool(self.status["frameworks"])
             if not self.status["running"]:

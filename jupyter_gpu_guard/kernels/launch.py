@@ -86,12 +86,12 @@ class Launch:
         else:
             await agent.ask("stop_taking_turns", within=None)
             gate = await agent.ask("gate", within=None)
+            if gate["holding"]:  # The need that it waited with is lost.
+                await agent.ask("turn_back", within=None)
             await agent.refresh_status()
             devices = agent.status.get("devices", ())
             needs = {d["uuid"]: d["resume_bytes"] for d in devices if d["resume_bytes"]}
-            if gate["holding"]:  # The need that it waited with is lost.
-                await agent.ask("turn_back", within=None)
-            elif agent.status.get("running"):
+            if agent.status.get("running") and not gate["holding"]:
                 self.cells.join_late(held=gate["waiting"])
             if gate["closed"] and needs:
                 self.move(ParkState("parking", "tensors"))

@@ -24,6 +24,8 @@ from ..model import RefusedError
 #: The server and the page must not take these for the user's activity.
 MESSAGE_TYPES = (REQUEST, REPLY, EVENT, ANSWER)
 
+OTHER_VERSION = "It has the agent of another version of GPU Guard."
+
 Message = dict[str, Any]
 
 _WATCHED_TYPES = frozenset({"status", "execute_input", "error", EVENT})
@@ -86,7 +88,7 @@ class AgentLink:
 
     async def install_this_version(self) -> None:
         if await self.install() != VERSION:
-            raise RefusedError("no_agent", "It has the agent of another version of GPU Guard.")
+            raise RefusedError("no_agent", OTHER_VERSION)
 
     def ignore_output(self) -> None:
         """For ipykernel, whose topics let the socket drop all that is printed."""
@@ -127,7 +129,7 @@ class AgentLink:
         return socket  # type: ignore[no-any-return]
 
     def _message(self, kind: str, content: Message) -> Message:
-        message: Message = self._session.msg(kind, content, metadata={"version": VERSION})
+        message: Message = self._session.msg(kind, content)
         return message
 
     async def _answer(self, question: Message) -> None:

@@ -104,8 +104,7 @@ def _memory(launch: Launch, state: State, children: Sequence[Job]) -> FrameworkM
                 device["live_bytes"],
                 releasable,
                 device["movable_bytes"],
-                # The agent in an outside kernel may be that of an earlier release.
-                is_complete=device.get("is_complete", True),
+                is_complete=device["is_complete"],
             )
         )
     releasable = _total(one.releasable_bytes for one in by_gpu)

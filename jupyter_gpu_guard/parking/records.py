@@ -28,8 +28,8 @@ class ParkRecord:
     connection_file: str
     server_pid: int
     server_started: float
-    #: The first release has only the two times above, which move when the clock is set.
-    identity: str | None = None
+    #: Unlike the two times above, it does not move when the clock is set.
+    identity: str | None
 
     @classmethod
     def of(
@@ -49,15 +49,7 @@ class ParkRecord:
         )
 
     def is_alive(self) -> bool:
-        if self.identity:
-            return is_alive(self.identity)
-        with suppress(psutil.Error):
-            kernel = psutil.Process(self.pid)
-            is_same = (
-                kernel.create_time() == self.started or self.connection_file in kernel.cmdline()
-            )
-            return is_same and kernel.status() != psutil.STATUS_ZOMBIE
-        return False
+        return is_alive(self.identity or "")
 
     def has_server(self) -> bool:
         with suppress(psutil.Error):

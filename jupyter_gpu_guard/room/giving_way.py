@@ -144,10 +144,8 @@ def _just_enough(gains: Iterable[tuple[Step, int]], shortfall: int) -> list[Step
 def _gain(
     holder: Holder, action: Action, method: ParkMethodName | None, gpu: Gpu, asked: bool
 ) -> int:
-    if method and holder.kernel is None:
-        return 0  # Only a look inside would tell.
-    # A server of the first release names no methods, and has only the driver's.
-    if method and method not in ((holder.kernel and holder.kernel.park_methods) or ["driver"]):
+    # Of a kernel with no guard, only a look inside would tell.
+    if method and not (holder.kernel and method in holder.kernel.park_methods):
         return 0
     if method == "tensors":
         return holder.memory.movable_on(gpu.uuid) if holder.memory else 0

@@ -38,7 +38,6 @@ _OLDEST_READING_SECONDS = 30
 _LOCK_SECONDS = 5
 _REPEAT_OFFER_SECONDS = 2
 _GLANCE_SECONDS = 0.05
-_CLAIM = "claim-"
 
 
 @dataclass(frozen=True)
@@ -59,16 +58,6 @@ class _Offering:
     offer: Offer
     owner: str
     hub_user: str | None = None
-
-
-@dataclass(frozen=True)
-class _Claim:
-    """A reservation in ``claims.json``, by a ``run`` of the first release."""
-
-    gpu: str
-    bytes: int
-    pid: int
-    at: float
 
 
 class Line:
@@ -165,8 +154,7 @@ class Line:
     def _turn(self, snapshot: Snapshot, own: Sequence[Need]) -> None:
         stored, stored_offerings = self._read_others()
         self._advance(snapshot, own)
-        others = [entry for entry in self._others if not entry.need.id.startswith(_CLAIM)]
-        entries = sorted([*others, *self._own.values()], key=_place)
+        entries = sorted([*self._others, *self._own.values()], key=_place)
         offering = [_Offering(self._offer, self._owner, self._hub_user)] if self._offer else []
         offerings = sorted([*self._offerings, *offering], key=lambda one: one.owner)
         if (entries, offerings) != (stored, stored_offerings):
@@ -236,28 +224,17 @@ class Line:
 
     def _read_others(self) -> tuple[list[_Entry], list[_Offering]]:
         """It returns all that is stored, whoever's it is."""
-        stored = self._load(self._path.name)
+        stored: dict[str, Any] = {}
+        with suppress(RefusedError):
+            stored = storage.load(self._path)
         entries = list(_decoded(_Entry, stored.get("entries")))
         offerings = list(_decoded(_Offering, stored.get("offers")))
-        everyones, oldest = [*entries, *self._claims()], time.monotonic() - _OLDEST_READING_SECONDS
-        owners = {one.owner for one in everyones} | {one.owner for one in offerings}
+        oldest = time.monotonic() - _OLDEST_READING_SECONDS
+        owners = {one.owner for one in entries} | {one.owner for one in offerings}
         living = set(filter(is_alive, owners - {self._owner}))
-        self._others = [one for one in everyones if one.owner in living and one.until > oldest]
+        self._others = [one for one in entries if one.owner in living and one.until > oldest]
         self._offerings = [one for one in offerings if one.owner in living]
         return entries, offerings
-
-    def _load(self, name: str) -> dict[str, Any]:
-        with suppress(RefusedError):
-            return storage.load(self._path.with_name(name))
-        return {}
-
-    def _claims(self) -> Iterator[_Entry]:
-        for claim in _decoded(_Claim, self._load("claims.json").get("claims")):
-            left = claim.at + RESERVED_SECONDS["command"] - time.time()
-            if 0 < left <= RESERVED_SECONDS["command"] and (owner := identity_of(claim.pid)):
-                sizes, key = {claim.gpu: claim.bytes}, f"{_CLAIM}{claim.pid}"
-                need = Need(key, "command", "A command", sizes, pids=(claim.pid,), granted=True)
-                yield _Entry(need, owner, time.monotonic() + left)
 
     def _stamp(self) -> object:
         with suppress(OSError):

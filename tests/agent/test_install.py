@@ -1,7 +1,7 @@
 import re
 
 from jupyter_gpu_guard.agent import install_expression
-from jupyter_gpu_guard.agent.protocol import REQUEST, VERSION
+from jupyter_gpu_guard.agent.protocol import VERSION
 
 
 def test_installing_twice_and_asking_everything_leaves_no_trace(bare_kernel):
@@ -82,15 +82,6 @@ def test_a_gate_that_cannot_go_in_whole_is_not_closed_at_all(kernel):
     assert (kernel.ask("gate")["closed"], kernel.value(PATCHED)) == (False, before)
 
 
-def test_a_request_of_the_first_version_is_served_and_one_of_a_later_version_is_refused(kernel):
-    def ask(**metadata):
-        content = {"op": "release", "caches_only": True}
-        return kernel.reply(kernel.send("control", REQUEST, content, **metadata), "control")
-
-    assert ask() == {"status": "ok", "released": [], "traceback": False}
-    assert ask(version=VERSION + 1)["reason"] == "old_agent"
-
-
 def test_the_agent_imports_nothing_of_the_server():
     assert "jupyter_gpu_guard" not in install_expression()
 
@@ -113,7 +104,7 @@ def test_an_import_is_announced_in_mid_cell_and_a_lazy_one_is_not(kernel):
     event = kernel.wait_for("gpu_guard_event")
 
     assert event["content"] == {"event": "framework_imported", "framework": "pytorch"}
-    assert (event["parent_header"], event["metadata"]) == ({}, {"version": VERSION})
+    assert event["parent_header"] == {}
     status = kernel.ask("status")
     assert (status["running"], status["frameworks"]) == (True, ["pytorch"])
 

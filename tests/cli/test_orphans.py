@@ -2,22 +2,21 @@ import json
 import sys
 
 import psutil
-import pytest
 from machines.story import install_kernel
 from support.cells import hold
 from support.parking import store_proof
 
 from jupyter_gpu_guard.units import GIB
 
-FIRST_RELEASE = (
+#: The fields of a record as 9a9d5b7 wrote it.
+RELEASED = (
     *("holder_id", "label", "pid", "started", "needed_bytes", "connection_file"),
-    *("server_pid", "server_started", "version"),
+    *("server_pid", "server_started", "identity", "version"),
 )
 
 
-@pytest.mark.parametrize("first_release", [False, True], ids=["today's record", "d1d23b7's"])
 def test_a_parked_kernel_that_outlives_its_server_and_a_clock_step_is_resumed(
-    cli, start_server, simulator, request, first_release
+    cli, start_server, simulator, request
 ):
     store_proof(cli.directory / "home")
     server = start_server(simulator, "--GpuGuard.allow_park=True")
@@ -29,7 +28,7 @@ def test_a_parked_kernel_that_outlives_its_server_and_a_clock_step_is_resumed(
     request.addfinalizer(psutil.Process(holder["pids"][0]).kill)
     (path,) = (server.home / "runtime").glob("*/parked-*.json")
     record = json.loads(path.read_text())
-    record = {key: record[key] for key in (FIRST_RELEASE if first_release else record)}
+    record = {key: record[key] for key in RELEASED}
     # What a step of the clock does to the times that psutil gives.
     record |= {key: record[key] - 2 for key in ("started", "server_started")}
     path.write_text(json.dumps(record, indent=1))

@@ -25,7 +25,7 @@ def kernel(name, size, *, gpu=0, releasable=0, preallocated=False, **fields):
         "usage": (Usage(f"GPU-{gpu}", gib(size)),) if size else (),
         "actions": ("release", "drop", "restart", "shutdown"),
         "memory": FrameworkMemory(releasable_bytes=gib(releasable), preallocated=preallocated),
-        "kernel": KernelTraits(),
+        "kernel": KernelTraits(park_methods=("driver",)),
     }
     return Holder(name, bytes=gib(size), **defaults | fields)
 

@@ -149,3 +149,31 @@ def test_an_error_is_explained_in_its_cell_and_a_stop_leaves_nothing(cli, vs_cod
 @pytest.mark.parametrize("flag", ["--GpuGuard.idle_action=nap", "--GpuGuard.naps=1", "now"])
 def test_a_wrong_setting_is_refused(cli, flag):
     assert "setting" in cli("watch", flag, status=2).stderr
+
+
+#: Once the file ``upgraded`` exists, the kernel's agent says that it is of another version.
+AGES = """
+import os, sys
+Operations = sys.modules["_gpu_guard_agent.operations"].Operations
+def status(self, original=Operations.status):
+    return original(self) | ({"version": 0} if os.path.exists("upgraded") else {})
+Operations.status = status"""
+
+
+@pytest.mark.parametrize("method", ["tensors", "driver"])
+def test_a_kernel_parked_before_an_upgrade_comes_back(cli, vs_code, watch, holders, method):
+    store_proof(cli.directory / "home")
+    kernel, earlier = vs_code("tune.ipynb"), watch("allow_park=True")
+    assert "guarding the outside kernel" in earlier.stderr.readline()
+    kernel.run(f"{hold(1)}\nmodel.fill_(7)\n{AGES}")
+    eventually(lambda: holders().get(LABEL, {}).get("state") == "idle")
+    cli("park", "tune", "--method", method)
+    earlier.kill()
+    earlier.wait()
+    (cli.directory / "upgraded").touch()
+
+    later = watch()
+
+    assert "guarding the outside kernel" in later.stderr.readline()
+    assert kernel.value("(model.item(), str(model.device))") == (7, "cuda:0")
+    eventually(lambda: any("another version" in (one["note"] or "") for one in holders().values()))

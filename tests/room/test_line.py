@@ -1,7 +1,6 @@
 """The shared file, with other processes on its other side."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -155,14 +154,3 @@ def test_a_command_heeds_a_hubs_line_only_while_a_server_speaks_for_it(
     other.tell(f"turn([], Offer(read_at={read_at}, rulings={rulings}))")
 
     assert is_granted(Line(), replace(MINE, kind="command", **changes)) == goes
-
-
-def test_a_claim_as_the_first_release_wrote_it_is_a_reservation(path):
-    claim = {"gpu": "GPU-0", "bytes": 20 * GIB, "pid": os.getppid(), "at": time.time()}
-    claims = path.with_name("claims.json")
-    claims.write_text(written := json.dumps({"claims": [claim], "version": 1}, indent=1))
-    assert not is_granted(Line())
-    assert claims.read_text() == written
-
-    claims.write_text(json.dumps({"claims": [claim | {"at": time.time() - 61}], "version": 1}))
-    assert is_granted(Line())

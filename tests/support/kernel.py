@@ -12,7 +12,7 @@ from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
 from jupyter_gpu_guard.agent import install_expression
-from jupyter_gpu_guard.agent.protocol import REQUEST, VERSION
+from jupyter_gpu_guard.agent.protocol import REQUEST
 
 from .waiting import eventually
 
@@ -84,7 +84,7 @@ class Kernel:
                 return message["content"]
 
     def request(self, op, **fields):
-        return self.send("control", REQUEST, {"op": op, **fields}, version=VERSION)
+        return self.send("control", REQUEST, {"op": op, **fields})
 
     def ask(self, op, **fields):
         return self.reply(self.request(op, **fields), "control")

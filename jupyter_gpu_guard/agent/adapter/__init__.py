@@ -10,12 +10,10 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from ..core import Agent
 from ..patches import Patches
-from ..protocol import ANSWER, EVENT, REPLY, REQUEST, VERSION, Content, version_of
+from ..protocol import ANSWER, EVENT, REPLY, REQUEST, Content
 
 if TYPE_CHECKING:
     from .gated_handlers import GatedHandlers
-
-_METADATA = {"version": VERSION}
 
 
 def connect() -> str | None:
@@ -54,7 +52,7 @@ class Ipykernel:
     def broadcast(self, event: Content) -> None:
         topic = f"kernel.{self._kernel.ident}.{EVENT}".encode()
         socket = self._kernel.iopub_socket
-        self._kernel.session.send(socket, EVENT, event, ident=topic, metadata=_METADATA)
+        self._kernel.session.send(socket, EVENT, event, ident=topic)
 
     def print_under(self, request: Content, text: str) -> None:
         content, socket = {"name": "stderr", "text": text}, self._kernel.iopub_socket
@@ -78,11 +76,9 @@ class Ipykernel:
             self.call_soon(self._gated.leave_if_open)
 
     def _on_request(self, stream: Any, identity: object, request: dict[str, Any]) -> None:
-        send = partial(
-            self._kernel.session.send, parent=request, ident=identity, metadata=_METADATA
-        )
+        send = partial(self._kernel.session.send, parent=request, ident=identity)
         reply = partial(stream.io_loop.add_callback, send, stream, REPLY)
-        self._agent.on_request(request["content"], version_of(request), reply)
+        self._agent.on_request(request["content"], reply)
 
     def _on_answer(self, stream: object, identity: object, answer: dict[str, Any]) -> None:
         # What callbacks print goes to the latest message's sender, who must not be the guard.
