@@ -6,6 +6,7 @@ import asyncio
 import gc
 import inspect
 import io
+import logging
 import os
 import pickle
 import signal
@@ -127,11 +128,20 @@ def _run_as_copy(
     kernel: Any, execute: Callable[..., Any], call: inspect.BoundArguments, sender: _Sender
 ) -> None:
     # The kernel's garbage is not the copy's to finalize: that could delete a temporary file.
+    gc.disable()
+    files = [value for value in gc.get_objects() if type(value) is io.FileIO and not value.closed]
     gc.freeze()
+    gc.enable()
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     _detach(kernel, sender)
-    _detach_descriptors(keep=sender.descriptor)
+    keep = {1, 2, sender.descriptor, *_log_descriptors()}
+    _detach_descriptors(keep)
+    for file in files:
+        # A buffer would otherwise take the cell's writes, and lose them without an error.
+        with suppress(OSError):
+            if file.writable() and file.fileno() not in keep:
+                file.close()
     make_parked_tensors_read_only()
     call.arguments["allow_stdin"] = False
     reply = asyncio.new_event_loop().run_until_complete(execute(*call.args, **call.kwargs))
@@ -160,20 +170,28 @@ def _detach(kernel: Any, sender: _Sender) -> None:
         hooks[:] = [hook for hook in hooks if "matplotlib" in str(getattr(hook, "__module__", ""))]
 
 
-def _detach_descriptors(keep: int) -> None:
-    """Keep the copy from taking input that is the kernel's, such as a DataLoader's next batch."""
+def _log_descriptors() -> list[int]:
+    """Return those of logging's files. It flushes each record, so two processes can share one."""
+    handlers = [reference() for reference in vars(logging)["_handlerList"]]
+    streams = [each.stream for each in handlers if isinstance(each, logging.FileHandler)]
+    return [stream.fileno() for stream in streams if stream and not stream.closed]
+
+
+def _detach_descriptors(keep: set[int]) -> None:
+    """Keep the copy from taking the kernel's input, or writing to the files that it has open.
+
+    That input may be a DataLoader's next batch. In a file, the copy would repeat what the kernel
+    has buffered, or write where the kernel is going to.
+    """
     if sys.platform == "win32":
         return
-    import fcntl
-
     unusable = os.open("/", os.O_RDONLY)
-    for descriptor in {int(path.name) for path in Path("/dev/fd").iterdir()} - {1, 2, keep}:
+    for descriptor in {int(path.name) for path in Path("/dev/fd").iterdir()} - keep:
         with suppress(OSError):
             mode = os.fstat(descriptor).st_mode
-            is_read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
             if stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode):
                 os.dup2(unusable, descriptor, inheritable=False)
-            elif stat.S_ISREG(mode) and is_read_only:
+            elif stat.S_ISREG(mode):
                 # A fork shares the position in a file, unless that is opened again.
                 own = os.open(f"/dev/fd/{descriptor}", os.O_RDONLY)
                 os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)

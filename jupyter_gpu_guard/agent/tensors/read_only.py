@@ -43,6 +43,14 @@ def make_parked_tensors_read_only() -> None:
             return operator(*args, **kwargs or {})
 
     _modes.append(ReadOnly().__enter__())
+    to_array = torch.Tensor.numpy
+
+    def numpy(tensor: Any, **options: Any) -> Any:
+        """NumPy's writes pass no operator, so it gets a copy, as it would have from the GPU."""
+        array = to_array(tensor, **options)
+        return array.copy(order="K") if _is_parked(torch, tensor) else array
+
+    torch.Tensor.numpy = numpy
 
 
 def _refuse_cuda() -> None:

@@ -106,6 +106,30 @@ file.read(1); far.send(b"x");""")
     assert kernel.get("(file.read(), near.recv(1))") == (b"bc", b"x")
 
 
+def test_it_cannot_spoil_a_file_that_the_kernel_is_writing_but_can_log(kernel):
+    kernel.run(f"""{MODEL}
+import logging, os
+table, raw = open("table.csv", "w"), os.open("raw", os.O_RDWR | os.O_CREAT)
+table.write("first,")
+log = logging.getLogger("mine"); log.addHandler(logging.FileHandler("mine.log"))""")
+    kernel.park()
+    for code in ("table.write('lost,')", "print(1, file=table, flush=True)", "os.write(raw, b'1')"):
+        assert kernel.attempt(f"# without GPU\n{code}")["status"] == "error", code
+    kernel.run("# without GPU\ntable.close(); log.warning('saved')")
+    kernel.resume()
+    kernel.run("table.write('last'); table.close(); os.close(raw); log.handlers.pop().close()")
+
+    written = [(kernel.directory / name).read_text() for name in ("table.csv", "raw", "mine.log")]
+    assert written == ["first,last", "", "saved\n"]
+
+
+def test_an_array_from_a_parked_tensor_is_a_copy_as_it_would_be_from_the_gpu(parked):
+    code = """import numpy
+for array in (w.cpu().numpy(), numpy.asarray(w.cpu()[1:])): array *= 10
+array.tolist(), w.tolist()"""
+    assert shown_by(parked, code)[1].startswith("([10.0, 20.0, 30.0], [0.0, 1.0, 2.0, 3.0])")
+
+
 def test_deleting_variables_counts_and_runs_no_hook(parked):
     parked.run_inside("""
 hooked = []
