@@ -19,6 +19,7 @@ _QUOTED = re.compile(r"""["']([^"']+)["']""")
 #: A text that is longer is no list of paths.
 _LONGEST_COMMAND = 1000
 _MOST_LAST_BREAKS = 3
+_UNNUMBERED = "An unnumbered cell"
 _PATH = type(Path())
 
 
@@ -37,6 +38,9 @@ def cells(shell: Any, known: set[str]) -> Iterator[Cell]:
     IPython keeps their sources for tracebacks, also where the history stores nothing.
     """
     history = shell.history_manager.input_hist_parsed
+    if not hasattr(shell.compile, "_filename_map"):
+        yield from _cells_of_ipython_7(history, known)
+        return
     recovered: dict[str, str] | None = None
     for key, number in list(shell.compile._filename_map.items()):
         if key in known:
@@ -47,7 +51,16 @@ def cells(shell: Any, known: set[str]) -> Iterator[Cell]:
         source = "".join(entry[2]) if entry else (recovered or {}).get(key)
         stored = history[number] if 0 <= number < len(history) else ""
         is_numbered = source is not None and source.strip() == stored.strip()
-        yield Cell(key, f"Cell [{number}]" if is_numbered else "An unnumbered cell", source)
+        yield Cell(key, f"Cell [{number}]" if is_numbered else _UNNUMBERED, source)
+
+
+def _cells_of_ipython_7(history: list[str], known: set[str]) -> Iterator[Cell]:
+    """That version keeps the sources in a cache of its own, and without their numbers."""
+    titles = {source.strip(): f"Cell [{number}]" for number, source in enumerate(history)}
+    for key, entry in list(vars(linecache)["_ipython_cache"].items()):
+        if key not in known:
+            source = "".join(entry[2])
+            yield Cell(key, titles.get(source.strip(), _UNNUMBERED), source)
 
 
 def _stored_cells(shell: Any) -> Iterator[tuple[str, str]]:

@@ -374,7 +374,7 @@ REVIEWED = (*_PYTORCH, *_MODELS, *_KERNELS, *_OTHER_FRAMEWORKS, *_BELOW_PYTHON, 
 _BY_PACKAGE = {package: review for review in REVIEWED for package in review.packages}
 #: What a system, a version or a wheel's hash adds to a library's name.
 _AROUND_NAME = re.compile(
-    r"(?:lib)?(.+?)(?:64[_\d]*|-\d+|[-.][0-9a-f]{8})?"
+    r"(?:lib)?(.+?)(?:64[_.\d]*|_\d+_\d|-\d+|[-.][0-9a-f]{8})?"
     r"(?:\.(?:cpython|cp3|abi3)[-\w]*)?\.(?:so[.\d]*|dll|pyd)"
 )
 _BY_LIBRARY = [

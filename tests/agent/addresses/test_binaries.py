@@ -72,6 +72,8 @@ NVIDIA = "NVIDIA's driver and libraries"
         ("/env/site-packages/some.libs/libcudart-9335f6a2.so.12", NVIDIA),
         (r"C:\env\Library\bin\cublasLt64_12.dll", NVIDIA),
         (r"C:\env\Library\bin\nvrtc64_120_0.dll", NVIDIA),
+        (r"C:\env\Library\bin\cupti64_2025.1.1.dll", NVIDIA),
+        (r"C:\env\Library\bin\nvJitLink_120_0.dll", NVIDIA),
         (r"C:\env\Library\bin\torch_cuda.dll", "PyTorch"),
         ("/opt/conda/lib/libtorch_python.so", "PyTorch"),
         (f"/home/a/.triton/cache/{'A7' * 26}/cuda_utils.cpython-311-x86_64-linux-gnu.so", "Triton"),

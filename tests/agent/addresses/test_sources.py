@@ -1,9 +1,12 @@
 """Which Python code counts as taking an address."""
 
+import linecache
 import warnings
+from types import SimpleNamespace
 
 import pytest
 
+from jupyter_gpu_guard.agent.addresses.cells import cells
 from jupyter_gpu_guard.agent.addresses.sources import (
     _HELPERS,
     NAMES,
@@ -78,3 +81,18 @@ def test_reading_code_shows_no_warning_about_it():
         warnings.simplefilter("always")
         assert name_in_cell(r"pattern = '\d'; w.data_ptr()") == "data_ptr"
     assert shown == []
+
+
+def test_the_cells_of_ipython_7_are_found_too(monkeypatch):
+    """This is how 7.34 keeps them. No environment of the tests has that version."""
+    sources = {"seen": "a = 1\n", "stored": "b = 2\n", "silent": "c = 3\n"}
+    cache = {key: (len(source), 0.0, [source], key) for key, source in sources.items()}
+    monkeypatch.setattr(linecache, "_ipython_cache", cache, raising=False)
+    history = SimpleNamespace(input_hist_parsed=["", "a = 1", "b = 2"])
+
+    found = cells(SimpleNamespace(history_manager=history, compile=object()), known={"seen"})
+
+    assert list(found) == [
+        ("stored", "Cell [2]", "b = 2\n"),
+        ("silent", "An unnumbered cell", "c = 3\n"),
+    ]
