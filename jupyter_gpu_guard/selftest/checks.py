@@ -39,6 +39,8 @@ class Checks:
     def __init__(self, kernel: DisposableKernel, framework: Framework, gpu: Gpu) -> None:
         self._kernel, self._framework, self._gpu = kernel, framework, gpu
         self._pieces = 0
+        #: The driver gives the kernel's own size.
+        self._is_measured = False
 
     async def start(self) -> str:
         """Create the context, fit the data to what is left, and return the framework's version."""
@@ -53,7 +55,8 @@ class Checks:
         usage = next((u for u in (await kernel.holder()).usage if u.gpu == self._gpu.uuid), None)
         if usage is None:
             raise SkippedError(f"{framework.name} does not use GPU {self._gpu.index}.")
-        context = (usage.basis == "driver" and usage.bytes) or _ASSUMED_CONTEXT_BYTES
+        self._is_measured = usage.basis == "driver"
+        context = (self._is_measured and usage.bytes) or _ASSUMED_CONTEXT_BYTES
         # A pool that grows on demand doubles, and so takes up to twice what it is asked for.
         room = (BUDGET_BYTES - context - _GROWTH_BYTES) // (1 if framework.gives_memory_back else 2)
         self._pieces = min(room // _PIECE_BYTES, _MOST_PIECES)
@@ -168,6 +171,10 @@ class Checks:
         self._require_pytorch()
         if sys.platform != "linux" or not NATIVE_PART.exists():
             raise SkippedError("It needs Linux, and an install that had a C compiler.")
+        if self._gpu.unified:
+            raise SkippedError(
+                "This GPU's memory is the host's, which asking for too much may fill."
+            )
         requests: asyncio.Queue[tuple[list[bytes], asyncio.StreamWriter]] = asyncio.Queue()
 
         async def receive(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -231,4 +238,8 @@ for _ in range({self._pieces}):
         if outcome.freed_bytes is None:
             raise SkippedError("The driver does not say how much memory came free.")
         if outcome.freed_bytes < size - nvidia_smi.TOLERANCE_BYTES:
-            raise FailedError(f"{format_bytes(size)} should have come free. {outcome.message}")
+            too_little = f"{format_bytes(size)} should have come free. {outcome.message}"
+            if self._is_measured and not self._gpu.unified:
+                raise FailedError(too_little)
+            only_total = "Here that goes by a total which other programs change too."
+            raise SkippedError(f"{too_little} {only_total}")

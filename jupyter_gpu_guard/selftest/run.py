@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
+from subprocess import TimeoutExpired
 
 from .._version import __version__
 from ..concurrency import in_thread
@@ -40,6 +41,8 @@ _KERNEL_VARIABLES = {
     # With expandable segments, an allocation that is too large fills the card before it fails.
     "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False",
     "PYTORCH_ALLOC_CONF": "expandable_segments:False",
+    # Loading all of a framework's GPU code at once can take more than the whole budget.
+    "CUDA_MODULE_LOADING": "LAZY",
     # cuBLAS then takes little memory, and gives the same bits each time.
     "CUBLAS_WORKSPACE_CONFIG": ":16:8",
 }
@@ -175,7 +178,7 @@ class SelfTest:
     async def _copy(self, selection: Mapping[str, str]) -> dict[str, float]:
         try:
             return await in_thread(partial(copy_speed.measure, {**os.environ, **selection}))
-        except RuntimeError as error:
+        except (RuntimeError, TimeoutExpired) as error:
             raise SkippedError(f"Another process could not copy to the GPU. {error}") from None
 
     async def _measure_copies(self, selection: Mapping[str, str]) -> None:

@@ -3,13 +3,16 @@
 import json
 import os
 import signal
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from support.cells import CONTEXT
 from support.kernel import python_with
+from support.terminal import Terminal
 from support.waiting import eventually
 
+from jupyter_gpu_guard.simulator import Simulator
 from jupyter_gpu_guard.units import GIB, MIB
 
 pytestmark = pytest.mark.slow
@@ -72,3 +75,11 @@ def test_ctrl_c_ends_its_kernel(cli, simulator):
     selftest.send_signal(signal.SIGINT)
     assert (selftest.wait(), selftest.stderr.read()) == (130, "")
     eventually(lambda: simulator.used_bytes() == 0)
+
+
+def test_it_neither_fills_unified_memory_nor_fails_by_the_hosts_total(tmp_path):
+    with ExitStack() as cleanup:
+        cli = Terminal(tmp_path, Simulator(tmp_path / "simulator", unified=True), cleanup)
+        checks = checks_of(cli)
+    assert "failed" not in {status for status, _ in checks.values()}
+    assert "memory is the host's" in checks["An allocation waits"][1]
