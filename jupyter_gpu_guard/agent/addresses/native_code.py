@@ -77,7 +77,8 @@ def _examine(library: Library) -> Binary:
 def _reviewed_directories() -> Iterator[str]:
     """Yield where reviewed packages keep their libraries, and those that their wheels bring."""
     modules = module_namespaces()
-    for package in (name for review in REVIEWED for name in review.packages):
+    whole = (review for review in REVIEWED if not review.is_python_only)
+    for package in (name for review in whole for name in review.packages):
         for directory in modules.get(package, {}).get("__path__", ()):
             real = os.path.normcase(os.path.realpath(directory))
             yield from (real + os.sep, f"{real}.libs{os.sep}")

@@ -26,6 +26,8 @@ class Review(NamedTuple):
     reason: str
     #: Its Python packages. These include the native libraries in their directories.
     packages: tuple[str, ...] = ()
+    #: The entry does not hold for those native libraries, which are searched like any others.
+    is_python_only: bool = False
     #: A regular expression for the end of its other libraries' paths, in lower case and with "/".
     #: A file's name is matched without "lib", its version and its extension.
     libraries: str | None = None

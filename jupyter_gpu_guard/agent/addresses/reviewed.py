@@ -140,6 +140,22 @@ _MODELS = (
         packages=("lightning", "pytorch_lightning", "lightning_fabric"),
     ),
     Review(
+        "DeepSpeed",
+        "0.20.4",
+        "Accelerate imports it wherever it is installed. Its Python keeps addresses only in its "
+        "engines, its communication and its transfers of weights. Some of its native operators "
+        "keep them too, but none is loaded before it is used.",
+        packages=("deepspeed",),
+        is_python_only=True,
+        until=(
+            _keeps("DeepSpeed has an engine, a layer or an optimizer"),
+            _keeps("DeepSpeed has an engine", "InferenceEngineV2", "HybridEngineRollout"),
+            _keeps("DeepSpeed has a backend or a gather", "TorchBackend", "GatheredParameters"),
+            _keeps("DeepSpeed transfers weights", "PreparedTransfer", "_TileTable"),
+            _keeps("DeepSpeed has a buffer for transfers", "TransferWindow", "WeightArena"),
+        ),
+    ),
+    Review(
         "safetensors",
         "0.8.0",
         "It finds shared tensors and writes their bytes within one call.",

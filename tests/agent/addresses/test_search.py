@@ -123,12 +123,13 @@ module.__file__ = {str(link)!r}; ctypes.CDLL(module.__file__)""")
 
 
 @pytest.mark.parametrize(
-    ("package", "name"), [("vllm", "vLLM"), ("transformer_engine", "Transformer Engine")]
+    ("package", "name"),
+    [("vllm", "vLLM"), ("transformer_engine", "Transformer Engine"), ("deepspeed", "DeepSpeed")],
 )
 def test_a_library_with_tables_of_addresses_is_refused_only_while_it_has_a_layer(
     notebook, package, name
 ):
-    """Neither can be imported without a GPU, so a module stands in for each."""
+    """The tests install none of them, so a module stands in for each."""
     (notebook.directory / f"{package}.py").write_text(
         f"import torch\nclass Layer(torch.nn.Module): pass\n{LATER}"
     )
@@ -139,6 +140,16 @@ def test_a_library_with_tables_of_addresses_is_refused_only_while_it_has_a_layer
     assert refusal(notebook).startswith(f"{name} has a")
     notebook.run("del layer")
     assert refusal(notebook) is None
+
+
+def test_a_library_whose_python_alone_was_reviewed_is_refused_for_its_operators(notebook):
+    compile_library(notebook.directory / "deepspeed" / "ops" / "fused_glu_op.so", USES_CUDA)
+    (notebook.directory / "deepspeed" / "__init__.py").write_text(LATER)
+    notebook.run("import deepspeed; ctypes.CDLL('libcuda.so.1', ctypes.RTLD_GLOBAL)")
+    assert refusal(notebook) is None
+
+    notebook.run("ctypes.CDLL('./deepspeed/ops/fused_glu_op.so')")
+    assert refusal(notebook).startswith("The library fused_glu_op.so uses CUDA")
 
 
 def test_a_search_that_fails_refuses_and_can_be_tried_again(notebook):
