@@ -181,6 +181,18 @@ _MODELS = (
         packages=("kornia",),
     ),
     Review(
+        "PyTorch Geometric",
+        "2.8.1",
+        "It compares addresses within one call, to find views and to add up sizes.",
+        packages=("torch_geometric",),
+    ),
+    Review(
+        "ONNX IR",
+        "1.2.0",
+        "PyTorch's exporter uses it. It reads the bytes of a copy in host RAM within one call.",
+        packages=("onnx_ir",),
+    ),
+    Review(
         "Thinc",
         "10.0.0",
         "It takes addresses only for CuPy's arrays and pointers, which are refused.",
