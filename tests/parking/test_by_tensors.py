@@ -67,7 +67,7 @@ def test_it_is_not_offered_with_unified_memory(start_server, tmp_path):
 
 
 def test_another_library_refuses_it_once_that_is_on_the_gpu(server):
-    notebook, _ = parked(server, "A.ipynb", 1, "import cupy, numba.cuda, paddle")
+    notebook, _ = parked(server, "A.ipynb", 1, "import cupy, numba.cuda")
     notebook.run("array = cupy.zeros(8)")
     holder = server.holder("A.ipynb", lambda holder: holder["kernel"]["tensors_refusal"])
     refusal = server.act(holder, "park", method="tensors").json()

@@ -6,12 +6,12 @@
 from __future__ import annotations
 
 import re
-import sys
 from contextlib import suppress
 from typing import Iterator
 
 from ..frameworks import loaded_frameworks
 from ..frameworks.base import Framework
+from ..managed import managed_memory_users
 
 OLDEST_PYTORCH = (2, 6)
 
@@ -39,9 +39,8 @@ def _refusals(devices: list[int]) -> Iterator[str]:
     for key in sorted(_OTHERS.keys() & frameworks.keys()):
         if _uses_the_gpu(frameworks[key], devices):
             yield f"{_OTHERS[key]} uses the GPU too, and can keep a tensor's address."
-    with suppress(AttributeError, KeyError):
-        if sys.modules["bitsandbytes.functional"].GlobalPageManager._instance.paged_tensors:
-            yield "A paged optimizer of bitsandbytes holds addresses on the GPU."
+    for user in managed_memory_users():
+        yield f"{user} holds addresses on the GPU."
 
 
 def _uses_the_gpu(framework: Framework, devices: list[int]) -> bool:
