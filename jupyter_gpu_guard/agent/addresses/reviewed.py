@@ -269,8 +269,10 @@ _OTHER_FRAMEWORKS = (
         "Numba",
         "0.68.1",
         "A device array that it makes from a tensor points at that tensor's memory. With "
-        "numba-cuda 0.30.4, a kernel that reads a global tensor has its address compiled in.",
+        "numba-cuda 0.30.4, a kernel that reads a global tensor has its address compiled in. "
+        "Its compiler, llvmlite, links neither PyTorch nor CUDA, and is too large to search.",
         packages=("numba", "numba_cuda"),
+        libraries=_files("llvmlite"),
         until=(
             _keeps("Numba has a device array", "DeviceNDArrayBase"),
             _keeps(

@@ -12,9 +12,9 @@ def timed(work):
     began = time.perf_counter(); result = work(); torch.cuda.synchronize()
     return time.perf_counter() - began, result
 def plain(size, pinned):
-    whole = torch.ones(size, dtype=torch.uint8).cuda()
+    whole = source.repeat(size // len(source)).cuda()
     if pinned:
-        host = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        host = torch.empty(len(whole), dtype=torch.uint8, pin_memory=True)
         return timed(lambda: host.copy_(whole))[0], timed(lambda: whole.copy_(host))[0]
     out, host = timed(whole.cpu)
     del whole; torch.cuda.empty_cache()
@@ -34,9 +34,10 @@ class Speed:
 
 
 def measure(kernel, count, size, *, pinned=False, rounds=3):
+    """The data is random, because bytes that repeat cost the simulator no copy and no RAM."""
     kernel.run(f"""import torch\n{_PLAIN}
 tensors = None; torch.cuda.empty_cache()
-source = torch.ones({size // count}, dtype=torch.uint8)
+source = torch.randint(256, [{size // count}], dtype=torch.uint8)
 tensors = [source.cuda() for _ in range({count})]""")
     rows = [_round(kernel, size, pinned) for _ in range(rounds)]
     return Speed(*map(statistics.median, zip(*rows, strict=True)))
