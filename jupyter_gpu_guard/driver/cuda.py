@@ -38,3 +38,12 @@ class Cuda:
         function = getattr(self._library, name, None)
         if code := function(*arguments) if function else NOT_SUPPORTED:
             raise CudaError(name, code)
+
+    def use_first_gpu(self) -> ctypes.c_int:
+        """Create a context on the first visible GPU, make it current, and return that device."""
+        device, context = ctypes.c_int(), ctypes.c_void_p()
+        self.call("cuInit", 0)
+        self.call("cuDeviceGet", ctypes.byref(device), 0)
+        self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        self.call("cuCtxSetCurrent", context)
+        return device

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p, create_string_buffer
+from ctypes import byref, c_size_t, c_uint64, create_string_buffer
 
 from . import child
 from .checkpoint import READY, Proof
@@ -15,11 +15,8 @@ _PATTERN = 0xA5
 
 
 def _hold_and_check(send: Callable[[object], None]) -> Proof:
-    cuda, device, context, memory = Cuda(), c_int(), c_void_p(), c_uint64()
-    cuda.call("cuInit", 0)
-    cuda.call("cuDeviceGet", byref(device), 0)
-    cuda.call("cuDevicePrimaryCtxRetain", byref(context), device)
-    cuda.call("cuCtxSetCurrent", context)
+    cuda, memory = Cuda(), c_uint64()
+    device = cuda.use_first_gpu()
     cuda.call("cuMemAlloc_v2", byref(memory), c_size_t(_SIZE))
     cuda.call("cuMemsetD8_v2", memory, _PATTERN, c_size_t(_SIZE))
     cuda.call("cuCtxSynchronize")

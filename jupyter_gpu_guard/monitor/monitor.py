@@ -193,8 +193,8 @@ def _facts(kernel: Kernel, launch: Launch, gpus: Sequence[Gpu]) -> KernelFacts:
         launch.activity,
         {gpu: device["reserved_bytes"] or None for gpu, device in devices},
         {gpu: device["managed_bytes"] for gpu, device in devices if device["managed_bytes"]},
-        # ipykernel also listens for the output of forked children.
         has_reported=bool(launch.agent.status),
+        # ipykernel also listens for the output of forked children.
         own_ports=channels + (listing.speaks_python and sys.platform != "win32"),
     )
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..agent import NATIVE_PART
 from ..concurrency import in_thread
-from ..model import Gpu, Outcome, ParkMethodName
+from ..model import CONTEXT_BYTES, Gpu, Outcome, ParkMethodName
 from ..units import GIB, MIB, format_bytes
 from . import in_kernel_source, nvidia_smi
 from .frameworks import PYTORCH, Framework
@@ -24,8 +24,6 @@ BUDGET_BYTES = GIB
 _PIECE_BYTES, _MOST_PIECES = 16 * MIB, 16
 #: A context grows by up to about this much as kernels and cuBLAS are loaded.
 _GROWTH_BYTES = 192 * MIB
-#: Where the driver does not say.
-_ASSUMED_CONTEXT_BYTES = 512 * MIB
 _COMPARISONS = 10
 _TRAINING_STEPS = 3
 #: No GPU has this much, even with host RAM behind it, so asking for it takes nothing.
@@ -56,7 +54,7 @@ class Checks:
         if usage is None:
             raise SkippedError(f"{framework.name} does not use GPU {self._gpu.index}.")
         self._is_measured = usage.basis == "driver"
-        context = (self._is_measured and usage.bytes) or _ASSUMED_CONTEXT_BYTES
+        context = (self._is_measured and usage.bytes) or CONTEXT_BYTES
         # A pool that grows on demand doubles, and so takes up to twice what it is asked for.
         room = (BUDGET_BYTES - context - _GROWTH_BYTES) // (1 if framework.gives_memory_back else 2)
         self._pieces = min(room // _PIECE_BYTES, _MOST_PIECES)

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
-from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 from ..agent.tensors.copier import Copier, Span, host_buffer
 from ..driver.child import command_for
@@ -36,12 +36,8 @@ def measure(environment: Mapping[str, str]) -> dict[str, float]:
 
 
 def _speeds() -> dict[str, float]:
-    cuda, device, context = Cuda(), c_int(), c_void_p()
-    on_gpu, pinned, size = c_uint64(), c_void_p(), c_size_t(SIZE)
-    cuda.call("cuInit", 0)
-    cuda.call("cuDeviceGet", byref(device), 0)
-    cuda.call("cuDevicePrimaryCtxRetain", byref(context), device)
-    cuda.call("cuCtxSetCurrent", context)
+    cuda, on_gpu, pinned, size = Cuda(), c_uint64(), c_void_p(), c_size_t(SIZE)
+    cuda.use_first_gpu()
     cuda.call("cuMemAlloc_v2", byref(on_gpu), size)
     cuda.call("cuMemHostAlloc", byref(pinned), size, 0)
     ctypes.memmove(pinned, os.urandom(MIB) * (SIZE // MIB), SIZE)
