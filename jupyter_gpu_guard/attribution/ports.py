@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
+from .listening import listening_sockets
 from .processes import Process
 
 _SCAN_EVERY_SECONDS = 30
 
 
 class Listeners:
-    """Remembers which kernels listen on a port, since finding out is slow."""
+    """Remembers which kernels listen on a port, so that an idle one is seldom looked at."""
 
     def __init__(self) -> None:
         self._seen: dict[str, tuple[object, bool]] = {}
@@ -39,13 +42,27 @@ class Listeners:
 
 def _listens_on_more(members: Sequence[Process], own_ports: int) -> bool:
     """Return whether they listen on more than ``own_ports`` ports, or that cannot be told."""
-    ports = set()
+    ports: set[int] = set()
     for process in members:
         try:
-            connections = process.unverified_handle.net_connections("tcp")
+            ports.update(_ports_of(process.unverified_handle))
         except psutil.NoSuchProcess:
             continue
         except psutil.AccessDenied:
             return True
-        ports |= {c.laddr.port for c in connections if c.status == psutil.CONN_LISTEN and c.laddr}
     return len(ports) > own_ports
+
+
+def _ports_of(process: psutil.Process) -> list[int]:
+    try:
+        ports = {f"socket:[{one.inode}]": one.port for one in listening_sockets()}
+        return [ports[target] for target in _open_files(process.pid) if target in ports]
+    except OSError:  # psutil is slower, but works on any system and says what is wrong.
+        connections = process.net_connections("tcp")
+        return [c.laddr.port for c in connections if c.status == psutil.CONN_LISTEN and c.laddr]
+
+
+def _open_files(pid: int) -> Iterator[str]:
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # It has been closed meanwhile.
+            yield str(descriptor.readlink())

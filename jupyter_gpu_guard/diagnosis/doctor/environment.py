@@ -11,7 +11,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.metadata import Distribution, distributions
+from glob import glob
+from importlib.metadata import Distribution
 from pathlib import Path
 
 import psutil
@@ -75,8 +76,14 @@ class Environment:
     @cached_property
     def packages(self) -> dict[str, Distribution]:
         """The packages by canonical name. As for an import, the first on the path wins."""
-        found = reversed(list(distributions(path=list(self.sys_path))))
-        return {canonicalize_name(dist.name): dist for dist in found if "Name" in dist.metadata}
+        # The names are taken from the paths, since to parse hundreds of files would take long.
+        entries = reversed(self.sys_path)
+        paths = (Path(one, name) for one in entries for name in glob("*.*-info", root_dir=one))
+        return {
+            canonicalize_name(path.stem.partition("-")[0]): Distribution.at(path)
+            for path in paths
+            if any(map(os.path.isfile, (path / "METADATA", path / "PKG-INFO", path)))
+        }
 
     def find(self, relative: str) -> Path | None:
         """Return the first file or directory of this name on the import path."""

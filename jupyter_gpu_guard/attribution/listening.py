@@ -1,0 +1,54 @@
+"""Lists the TCP sockets that listen, by asking Linux as ``ss`` does.
+
+psutil reads /proc/net/tcp, for which Linux goes through every connection of the machine. That takes
+10 ms where there are none, and far longer on a JupyterHub's node.
+"""
+
+from __future__ import annotations
+
+import socket
+import struct
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# From sock_diag(7).
+_NETLINK_SOCK_DIAG, _BY_FAMILY, _DONE, _DUMP_REQUEST, _ONLY_LISTENING = 4, 20, 3, 0x301, 1 << 10
+_HEADER, _QUESTION = struct.Struct("=IHH8x"), struct.Struct("=BB2xI48x")
+_ANSWER = struct.Struct("=4x2s2x16s40xII")
+_ADDRESS_BYTES = {socket.AF_INET: 4, socket.AF_INET6: 16}
+
+
+class ListeningSocket(NamedTuple):
+    """A socket of this network namespace, so never one within a container."""
+
+    host: str
+    port: int
+    uid: int
+    inode: int
+
+
+def listening_sockets() -> Iterator[ListeningSocket]:
+    """Yield them all. Raise ``OSError`` where the system cannot say, as off Linux or in gVisor."""
+    for family, length in _ADDRESS_BYTES.items():
+        for port, address, uid, inode in map(_ANSWER.unpack_from, _answers(family)):
+            host = socket.inet_ntop(family, address[:length])
+            yield ListeningSocket(host, int.from_bytes(port, "big"), uid, inode)
+
+
+def _answers(family: int) -> Iterator[bytes]:
+    if sys.platform != "linux":
+        raise OSError("Only Linux lists its sockets in this way.")
+    question = _QUESTION.pack(family, socket.IPPROTO_TCP, _ONLY_LISTENING)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as link:
+        link.send(_HEADER.pack(_HEADER.size + len(question), _BY_FAMILY, _DUMP_REQUEST) + question)
+        while batch := link.recv(2**16):
+            while batch:
+                length, kind, _ = _HEADER.unpack_from(batch)
+                body, batch = batch[_HEADER.size : length], batch[length:]
+                if kind == _BY_FAMILY:
+                    yield body
+                elif kind == _DONE and not any(body):  # Its body is an error's number.
+                    return
+                else:
+                    raise OSError("Linux does not list these sockets.")
