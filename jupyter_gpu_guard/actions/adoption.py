@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from ..attribution.kernel_search import KernelSearch
 from ..attribution.owners import is_outside_kernel
 from ..attribution.processes import Process
-from ..attribution.survey import Snapshot
+from ..attribution.snapshot import Snapshot
 from ..concurrency import Tasks, in_thread
 from ..kernels import ownership
 from ..kernels.monitor.monitor import Monitor

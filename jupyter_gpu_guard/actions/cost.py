@@ -14,7 +14,7 @@ from ..agent.protocol import background_work_note
 from ..allowed import is_working
 from ..attribution.processes import Process
 from ..attribution.programs import is_helper
-from ..attribution.survey import Snapshot
+from ..attribution.snapshot import Snapshot
 from ..model import Action, Cost, Holder, Job, Variable
 from ..units import format_bytes
 

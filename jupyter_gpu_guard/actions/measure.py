@@ -7,7 +7,7 @@ import time
 from collections.abc import Set
 
 from ..attribution.processes import Process
-from ..attribution.survey import Snapshot
+from ..attribution.snapshot import Snapshot
 from ..model import Holder, Outcome, State
 from ..units import MIB, NOTICEABLE_BYTES, format_bytes
 from .request import ActionContext

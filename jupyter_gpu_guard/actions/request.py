@@ -14,7 +14,7 @@ from ..allowed import (
     refusal,
     with_pin_timeout,
 )
-from ..attribution.survey import Snapshot
+from ..attribution.snapshot import Snapshot
 from ..model import (
     Action,
     ActionCause,

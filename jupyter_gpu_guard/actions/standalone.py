@@ -7,7 +7,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from ..attribution.survey import Snapshot, Survey
+from ..attribution.snapshot import Snapshot
+from ..attribution.survey import Survey
 from ..model import Action, Cost, GoneError, JournalEntry, Outcome, RefusedError
 from . import outside
 from .journal import Journal

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..attribution.survey import Snapshot
+from ..attribution.snapshot import Snapshot
 from ..model import Action, Holder, State
 
 _FIRST_STEPS = {

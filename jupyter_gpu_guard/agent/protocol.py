@@ -22,6 +22,8 @@ REQUEST = "gpu_guard_request"
 REPLY = "gpu_guard_reply"
 EVENT = "gpu_guard_event"
 ANSWER = "gpu_guard_answer"
+#: The server and the page must not take these for the user's activity.
+MESSAGE_TYPES = (REQUEST, REPLY, EVENT, ANSWER)
 
 Content = Dict[str, Any]
 

@@ -30,9 +30,13 @@ class Account:
     managed: dict[str, int] = field(default_factory=dict)
     working: bool = False
 
+    def processes(self) -> set[Process]:
+        """Return its processes that are on a GPU."""
+        return {process for entries in self.entries.values() for process in entries}
+
     def pids(self) -> tuple[int, ...]:
-        """Return the PIDs of its processes that are on a GPU."""
-        return tuple(sorted({p.pid for entries in self.entries.values() for p in entries}))
+        """Return the PIDs of those."""
+        return tuple(sorted({process.pid for process in self.processes()}))
 
     def usage(self) -> tuple[Usage, ...]:
         """Return what it has on each GPU, and how well that is known."""

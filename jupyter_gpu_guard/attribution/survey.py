@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import math
-import os
-import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 
 from ..allowed import with_actions
 from ..driver.reader import Reader
 from ..driver.readings import Reading
-from ..model import Finding, Holder, Job, Reach, State
+from ..model import Holder, State
 from ..units import NOTICEABLE_BYTES
 from .activity import SHORTEST_SAMPLE_SECONDS, ActivityMeter, KernelActivity, guess_kernel_activity
-from .ledger import Account, add_managed, balance, jobs_of, open_accounts, total_of
+from .holders import holder_of
+from .ledger import Account, add_managed, balance, open_accounts
 from .ollama import api_addresses
-from .owners import Owner, Root, is_outside_kernel
+from .owners import Owner, Root
 from .ports import Listeners
 from .process_index import ProcessIndex, own_viewer
 from .processes import Process
+from .snapshot import Snapshot, as_stale, biggest_first
 
 # Sampling CPU time is the main cost with many holders. Kernels are sampled every time.
 _SAMPLE_EVERY_SECONDS = 10
@@ -45,66 +44,6 @@ class KernelFacts:
     own_ports: int = 0
     #: Its agent has said which GPUs it uses.
     has_reported: bool = False
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A state, and the processes behind it, which only actions need."""
-
-    state: State
-    at: datetime
-    accounts: Mapping[str, Account] = field(default_factory=dict)
-    members: Mapping[str, Sequence[Process]] = field(default_factory=dict)
-    wddm: bool = False
-    #: When the driver was asked, on the monotonic clock.
-    clock: float = -math.inf
-    #: The ids of the kernels that run no cell, and listen on a port of their own.
-    serving: Collection[str] = ()
-    #: The ids of the scrutinized holders that are busy, and may well be idle in a moment.
-    settling: Collection[str] = ()
-    #: The ids of the holders that are busy only with light ticking, which may never end.
-    ticking: Collection[str] = ()
-    #: The ids of the holders whose idle or busy state may be out of date, as just after a cell.
-    #: A reading ``SHORTEST_SAMPLE_SECONDS`` later would tell. A slow reading lists none.
-    unconfirmed: frozenset[str] = frozenset()
-
-    @property
-    def awaits_first_answer(self) -> bool:
-        """Whether there are no figures because the driver has not answered yet."""
-        problem = self.state.problem
-        return not self.state.gpus and problem is not None and problem.cause == "driver_hung"
-
-    @property
-    def is_linux(self) -> bool:
-        """Whether this is Linux proper. Under WSL2, Windows manages the GPU."""
-        return sys.platform == "linux" and not self.wddm
-
-    def held_under(self, pid: int, gpu: str) -> int:
-        """Return what a process and its descendants have on a GPU."""
-        return sum(
-            size or 0
-            for account in self.accounts.values()
-            for process, size in account.entries.get(gpu, {}).items()
-            if any(ancestor.pid == pid for ancestor in process.lineage())
-        )
-
-    def sizes(self, holder_id: str) -> dict[Process, int | None]:
-        """Return what each of a holder's processes has on all GPUs together."""
-        sizes: dict[Process, int | None] = {}
-        account = self.accounts.get(holder_id)
-        for entries in account.entries.values() if account else ():
-            for process, size in entries.items():
-                sizes[process] = None if size is None else size + (sizes.get(process) or 0)
-        return sizes
-
-    def member(self, holder_id: str, pid: int | None) -> Process | None:
-        """Return the holder's process with that PID, if it has one."""
-        return next((each for each in self.members.get(holder_id, ()) if each.pid == pid), None)
-
-    def jobs(self, holder_id: str, processes: Iterable[Process]) -> tuple[Job, ...]:
-        """Describe some of a holder's processes as jobs, largest first."""
-        account = self.accounts.get(holder_id)
-        return jobs_of(processes, account.entries if account else {})
 
 
 class Survey:
@@ -217,7 +156,7 @@ class Survey:
         lacking = {gpu.uuid for gpu in gpus if (gpu.unattributed_bytes or 0) >= NOTICEABLE_BYTES}
         if hidden := self._hidden_accounts(reading, lacking):
             accounts |= hidden
-            members = members | {key: list(_processes_of(each)) for key, each in hidden.items()}
+            members = members | {key: list(each.processes()) for key, each in hidden.items()}
             holders += self._describe(hidden, members, {}, scrutinize)
         self._holders = {holder.id: holder for holder in holders}
         for key in self._meters.keys() - accounts.keys():
@@ -328,13 +267,13 @@ class Survey:
                 activity = guess_kernel_activity(account.owner.head)
                 meter.sample(members.get(key, ()), activity, account.working)
                 if account.owner.kind != "other_user":
-                    meter.notice_stop(_processes_of(account))
+                    meter.notice_stop(account.processes())
             elif account.working:
                 meter.note_gpu_work()
             holder, earlier = self._holders.get(key), earlier_accounts.get(key)
             verdict = meter.state, meter.idle_since
             if not holder or account != earlier or verdict != (holder.state, holder.idle_since):
-                holder = _holder(account, meter, members.get(key, ()), holder)
+                holder = holder_of(account, meter, members.get(key, ()), holder)
                 if account.owner.is_ollama:
                     holder = self._as_ollama(holder, account.owner)
             holders.append(holder)
@@ -347,75 +286,3 @@ class Survey:
             self._unloadable.add(holder.id)
             holder = replace(holder, reach=(*holder.reach, "api"), note=None)
         return with_actions(replace(holder, unloads=True))
-
-
-def as_stale(last_good: Snapshot | None, problem: Finding | None) -> Snapshot:
-    """Return what to show without a new reading: the last figures marked as old, or nothing."""
-    if last_good is None or not last_good.state.gpus:
-        return Snapshot(State("unavailable", problem=problem), datetime.now(timezone.utc))
-    holders = tuple(with_actions(holder, current=False) for holder in last_good.state.holders)
-    since = last_good.state.stale_since or last_good.at
-    old = replace(
-        last_good.state, status="stale", stale_since=since, problem=problem, holders=holders
-    )
-    return replace(last_good, state=old, unconfirmed=frozenset())
-
-
-def biggest_first(holders: Sequence[Holder]) -> tuple[Holder, ...]:
-    """Sort holders as they are shown."""
-    return tuple(sorted(holders, key=lambda holder: (-(holder.bytes or 0), holder.id)))
-
-
-def _holder(
-    account: Account, meter: ActivityMeter, members: Sequence[Process], previous: Holder | None
-) -> Holder:
-    owner, usage, pids = account.owner, account.usage(), account.pids()
-    size, root = total_of(usage), owner.root
-    holder = Holder(
-        owner.id,
-        owner.kind,
-        owner.label,
-        kernel_id=root.name if root and root.kind == "kernel" else None,
-        terminal=root.name if root and root.kind == "terminal" else None,
-        state=meter.state,
-        idle_since=meter.idle_since,
-        bytes=size,
-        peak_bytes=max(size or 0, (previous and previous.peak_bytes) or 0) or size,
-        pids=pids,
-        usage=usage,
-        reach=_reach(owner, members),
-        origin=owner.origin,
-        user=owner.user,
-        note=owner.note,
-        jobs=jobs_of(_started_in(account), account.entries),
-    )
-    return with_actions(holder)
-
-
-def _reach(owner: Owner, members: Sequence[Process]) -> tuple[Reach, ...]:
-    """Return the ways to act on a holder. A guard adds those for its own kernels."""
-    if owner.kind not in ("terminal", "leftover", "process"):
-        return ()
-    if any(p.program.role == "jupyter_server" or p.pid == os.getpid() for p in members):
-        return ()
-    if owner.is_ollama and owner.head not in members:
-        return ()  # The server is a kernel's child.
-    if is_outside_kernel(owner):
-        return "agent", "signal", "outside"
-    is_kernel = owner.kind == "process" and owner.head and owner.head.program.connection_file
-    return ("agent", "signal") if is_kernel else ("signal",)
-
-
-def _processes_of(account: Account) -> set[Process]:
-    return {process for entries in account.entries.values() for process in entries}
-
-
-def _started_in(account: Account) -> set[Process]:
-    """Return the GPU processes that were started in a terminal or in an outside kernel."""
-    owner = account.owner
-    is_kernel = owner.kind == "process" and owner.head and owner.head.program.connection_file
-    if not (is_kernel or owner.kind == "terminal"):
-        return set()
-    on_gpu = _processes_of(account)
-    # Only its agent could tell a kernel from its launcher and its forks.
-    return {process for process in on_gpu if not (is_kernel and process.program.role == "kernel")}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
-from ..attribution.survey import Snapshot, biggest_first
+from ..attribution.snapshot import Snapshot, biggest_first
 from ..attribution.suspects import with_suspects
 from ..model import Gpu, Holder, State
 from ..servers import Server

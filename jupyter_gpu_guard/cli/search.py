@@ -15,7 +15,7 @@ from functools import partial
 from msgspec import structs
 
 from ..allowed import for_automatic_action
-from ..attribution.survey import Snapshot
+from ..attribution.snapshot import Snapshot
 from ..concurrency import in_thread
 from ..diagnosis.waiting import describe_holder
 from ..driver.visible_devices import allowed_gpus, selection_environment

@@ -18,7 +18,7 @@ from .own_usage import has_limited_itself, memory_by_use, room_at_start
 _ABSURD_BYTES = 300 * GIB
 #: Under WSL2, expandable segments fail with older drivers (pytorch#192330).
 _FIRST_WSL_DRIVER_WITH_SEGMENTS = 615
-_TURING, _AMPERE, _BLACKWELL = 7.5, 8.0, 10.0
+_TURING, _BLACKWELL = 7.5, 10.0
 #: The size that the general advice gives /dev/shm.
 _LARGE_SHM_BYTES = 8 * GIB
 _JAX_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -192,7 +192,7 @@ CONDITIONS: dict[str, Callable[[Case], object]] = {
     "several_gpus": lambda case: len(case.facts.state.gpus) > 1,
     "has_spare_gpu": _has_spare_gpu,
     "old_card": lambda case: case.capability and case.capability < _TURING,
-    "before_ampere": lambda case: case.capability and case.capability < _AMPERE,
+    "before_ampere": lambda case: case.is_before_ampere,
     "new_card": lambda case: (case.capability or 0) >= _BLACKWELL,
     "lacks_ram": lambda case: case.facts.lacks_ram,
     "jax_share_is_set": lambda case: _JAX_SHARE in case.facts.environment,
@@ -223,7 +223,9 @@ VALUES: dict[str, Callable[[Case], object]] = {
     "capability": lambda case: case.capability,
     "architecture": lambda case: case.capability and round(10 * case.capability),
     "least_cuda": lambda case: first_cuda_for(case.capability),
-    "half": lambda case: f"torch.{'b' if (case.capability or 0) >= _AMPERE else ''}float16",
+    "half": lambda case: (
+        "torch.float16" if case.is_before_ampere or not case.capability else "torch.bfloat16"
+    ),
     "driver_cuda": lambda case: case.facts.state.cuda_version,
     "library_path": lambda case: "PATH" if _on_windows(case) else "LD_LIBRARY_PATH",
 }

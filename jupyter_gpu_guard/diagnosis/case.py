@@ -10,6 +10,8 @@ from .figures import Figures
 from .pressure import Pressure, failed_gpu
 from .signatures import Match
 
+_AMPERE = 8.0
+
 
 @dataclass(frozen=True)
 class Case:
@@ -32,6 +34,11 @@ class Case:
         """The compute capability of that GPU."""
         gpu = self.gpu
         return float(gpu.compute_capability) if gpu and gpu.compute_capability else None
+
+    @property
+    def is_before_ampere(self) -> bool:
+        """Whether that GPU is known to be older than Ampere, and so to lack bfloat16."""
+        return self.capability is not None and self.capability < _AMPERE
 
     @property
     def has_room(self) -> bool:

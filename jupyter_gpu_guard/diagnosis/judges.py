@@ -29,7 +29,6 @@ _RECENT_DRIVER = 570
 _NEARLY_ALL = 0.88
 _NVIDIAS = re.compile(r"cu[a-z]{2}|nv[a-z]|nccl|active drivers")
 _BFLOAT16 = re.compile(r"16bf|bf16|bfloat16")
-_AMPERE = 8.0
 _PREALLOCATORS = re.compile(r"tensorflow|keras|\bjax", re.I)
 _OTHER_CAUSES = ("library_mismatch", "driver_too_old", "driver_broken", "program_bug")
 
@@ -69,20 +68,16 @@ def _unfit_for_card(case: Case) -> Finding | None:
     if built and needed and built < needed:
         finding = _likely(case, "unsupported_gpu", None, _OTHER_CAUSES)
         return replace(finding, evidence=(f"The log shows a build for CUDA {built}.",))
-    if _is_before_ampere(case) and _BFLOAT16.search(case.match.context):
+    if case.is_before_ampere and _BFLOAT16.search(case.match.context):
         return _likely(case, "unsupported_gpu", "precision", _OTHER_CAUSES)
     if case.match.signature.judge == "image" and (_driver_major(case) or 0) >= _RECENT_DRIVER:
         return _likely(case, "unsupported_gpu", None, _OTHER_CAUSES)
     return None
 
 
-def _is_before_ampere(case: Case) -> bool:
-    return case.capability is not None and case.capability < _AMPERE
-
-
 def _if_before_ampere(case: Case) -> Finding | None:
     """Judge a compiler's failure, which only an old card explains."""
-    return (_unfit_for_card(case) or _by_elimination(case)) if _is_before_ampere(case) else None
+    return (_unfit_for_card(case) or _by_elimination(case)) if case.is_before_ampere else None
 
 
 def _by_all_but_memory(case: Case) -> Finding:

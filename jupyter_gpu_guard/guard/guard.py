@@ -1,4 +1,4 @@
-"""Puts the parts together for one set of kernels, and answers whatever can be asked about them."""
+"""Puts the parts together for one set of kernels."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import asyncio
 import logging
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -26,21 +25,19 @@ from ..actions.parking.self_tests import DriverSelfTests
 from ..actions.parking.service import Parking
 from ..actions.request import ActionContext, ActionHandler, ActionRequest, CostEstimator
 from ..actions.under_way import UnderWay
-from ..attribution.survey import Snapshot, Survey
+from ..attribution.snapshot import Snapshot
+from ..attribution.survey import Survey
 from ..codec import StateEncoder
 from ..concurrency import Signal, Tasks
 from ..diagnosis.advice.cell_notices import CellNotices
 from ..diagnosis.advice.denials import Denials
-from ..diagnosis.advice.explanations import Cell, Explanations
+from ..diagnosis.advice.explanations import Explanations
 from ..diagnosis.advice.failures import Failures
-from ..diagnosis.advice.kernel_doctor import doctor_report
 from ..diagnosis.advice.start_warnings import StartWarnings
 from ..diagnosis.advice.waited_runs import WaitedRuns
 from ..diagnosis.advice.waits import Waits, with_queue, with_turns
-from ..driver.visible_devices import allowed_gpus, visible_gpus
 from ..kernels.kernel import Kernel
 from ..kernels.monitor.background import BackgroundReadings
-from ..kernels.monitor.details import holder_details
 from ..kernels.monitor.monitor import Monitor, View
 from ..kernels.other_guards import OtherGuards
 from ..kernels.pins import Pins
@@ -50,12 +47,7 @@ from ..kernels.registry import KernelRegistry
 from ..kernels.source import KernelSource, Origin
 from ..model import (
     Action,
-    DoctorReport,
     EffectivePreferences,
-    Finding,
-    GoneError,
-    HolderDetails,
-    KernelStatus,
     Outcome,
     RefusedError,
     State,
@@ -88,7 +80,7 @@ class OtherUsers(Protocol):
 
 
 class Guard:
-    """Watches the kernels of one source, and answers the REST API for them.
+    """Watches the kernels of one source.
 
     ``emit`` publishes an event by its name. The logic is in the parts, which this class only builds
     and connects.
@@ -106,7 +98,7 @@ class Guard:
         #: To be called when the state has changed between two readings.
         self.changed: Signal[[]] = Signal(log)
         tasks = self.tasks = Tasks(log)
-        preferences = self._preferences = Preferences(settings)
+        preferences = self.user_choices = Preferences(settings)
         registry = self.registry = KernelRegistry(source, preferences, tasks)
         self_tests = self._self_tests = DriverSelfTests(self.changed)
         scheduler = self.scheduler = Client(tasks)
@@ -117,8 +109,8 @@ class Guard:
         other_guards = self.other_guards = OtherGuards(self.changed)
         views: list[View] = [other_users.view] if other_users else []
         views += [partial(with_park_offers, preferences, self_tests), under_way.view]
-        self._pins = Pins(registry, preferences, log)
-        views += [other_guards.view, self._pins.view]
+        self.pins = Pins(registry, preferences, log)
+        views += [other_guards.view, self.pins.view]
         views += [partial(with_turns, preferences), partial(with_queue, scheduler, registry)]
         survey = Survey(anonymize=settings.anonymize_users, allow_unload=settings.allow_unload)
         monitor = self.monitor = Monitor(survey, registry, views, self.changed, tasks)
@@ -157,7 +149,7 @@ class Guard:
             lambda: self.placement.newcomers(),
             tasks,
         )
-        self._held_cells = HeldCells(scheduler, registry, monitor, settings, tasks)
+        self.held_cells = HeldCells(scheduler, registry, monitor, settings, tasks)
         self._resumes = Resumes(
             scheduler, registry, monitor, dispatcher, parking, preferences, tasks
         )
@@ -165,18 +157,18 @@ class Guard:
         self._allocations = Allocations(
             scheduler, registry, monitor, growth, scripts, preferences, settings, tasks
         )
-        self._turns = TurnsSwitch(
+        self.turns = TurnsSwitch(
             scheduler, registry, monitor, self._allocations, preferences, tasks
         )
         before_cells = BeforeCells(scheduler, registry, monitor, preferences, settings, tasks)
-        self._notes = Notes(scheduler, registry, self._announce)
-        self._waited_runs = WaitedRuns(scheduler, registry, self._announce)
-        waits = self._waits = Waits(scheduler, self._held_cells, registry, monitor, self._announce)
+        self.notes = Notes(scheduler, registry, self.announce)
+        self.waited_runs = WaitedRuns(scheduler, registry, self.announce)
+        waits = self.waits = Waits(scheduler, self.held_cells, registry, monitor, self.announce)
 
         thresholds = Thresholds(settings.warn_below_bytes, settings.warn_below_fraction)
         self._idle = IdlePolicyRunner(monitor, dispatcher, journal, settings, thresholds, tasks)
-        self._warnings = StartWarnings(
-            registry, monitor, thresholds, preferences, tasks, self._announce
+        self.warnings = StartWarnings(
+            registry, monitor, thresholds, preferences, tasks, self.announce
         )
         self.placement = Placement(
             registry,
@@ -187,13 +179,13 @@ class Guard:
             self._on_placed,
             lambda: scheduler.status.newcomers,
         )
-        self._explanations = Explanations(
-            registry, monitor, self._announce, before_cells.after_failure
+        self.explanations = Explanations(
+            registry, monitor, self.announce, before_cells.after_failure
         )
-        self._failures = Failures(
-            registry, monitor, settings, tasks, self._explanations, Denials(scheduler)
+        self.failures = Failures(
+            registry, monitor, settings, tasks, self.explanations, Denials(scheduler)
         )
-        self._notices = CellNotices(waits, self._notes, self._explanations, tasks)
+        self._notices = CellNotices(waits, self.notes, self.explanations, tasks)
         self.outside = OutsideKernels(
             registry, monitor, dispatcher, self._by_driver, other_guards, tasks
         )
@@ -261,26 +253,6 @@ class Guard:
         """Return the socket on which scripts ask for room, while turns are on."""
         return self._allocations.socket_name()
 
-    async def wait(
-        self, kernel_id: str, needed_bytes: int, gpu: str | None = None, hold: bool = True
-    ) -> KernelStatus:
-        """Have a kernel's next cell wait until that much is free."""
-        await self._held_cells.join(await self.registry.find(kernel_id), needed_bytes, gpu, hold)
-        return await self.kernel(kernel_id)
-
-    async def stop_waiting(self, kernel_id: str) -> KernelStatus:
-        """End all of a kernel's waits for room."""
-        if launch := (await self.registry.find(kernel_id)).launch:
-            self._turns.stop_waiting(launch)
-            await self._held_cells.leave(launch)
-        return await self.kernel(kernel_id)
-
-    async def run_parked(self, kernel_id: str) -> KernelStatus:
-        """Let the waiting cell run while the kernel's tensors stay parked."""
-        kernel = await self.registry.find(kernel_id)
-        await self.registry.launch_of(kernel.holder_id).agent.ask("run_parked")
-        return await self.kernel(kernel_id)
-
     async def evict_all(self, action: Action, request: ActionRequest) -> Outcome:
         """Release or park every kernel on the request's GPUs that may give way."""
         chosen = chosen_on(await self.state(), action, request)
@@ -293,115 +265,28 @@ class Guard:
             return None  # The owner is there to answer.
         return await self._idle.answer_for_owner(await self.state(), gpus, asker)
 
-    async def holder(self, holder_id: str) -> HolderDetails:
-        """Return a holder's processes and variables. An outside kernel is adopted first."""
-        try:
-            await self.outside.adopt(holder_id)
-            note = None
-        except RefusedError as refusal:
-            note = refusal.message
-        snapshot = await self.monitor.recent()
-        if (holder := snapshot.state.holder(holder_id)) is None:
-            raise GoneError("No such holder has GPU memory now.")
-        local = holder.kernel and not holder.kernel.remote
-        launch = self.registry.launch_of(holder_id) if local else None
-        details = await holder_details(self.monitor, holder, launch)
-        return replace(details, variables_note=note) if note else details
-
-    async def kernel(self, kernel_id: str) -> KernelStatus:
-        """Return a kernel's warning, explanations, wait and choices, as the API shows them."""
-        kernel = await self.registry.find(kernel_id)
-        state = await self.state(background=True)
-        gpus = state.gpus
-        launch, choices = kernel.launch, kernel.choices
-        warning = self._warnings.by_launch.get(kernel.holder_id)
-        diagnosis = self._explanations.latest.get(kernel)
-        visible = visible_gpus(gpus, launch.cuda_environment()) if launch else None
-        allowed = allowed_gpus(gpus, launch.inherited) if launch else ()
-        wait, obstacle = self._waits.describe(kernel)
-        return KernelStatus(
-            warning=warning.finding if warning else None,
-            diagnosis=self._explanations.current(kernel, diagnosis, state) if diagnosis else None,
-            explanations=self._explanations.under_cells(kernel, state),
-            crashed=bool(diagnosis and diagnosis.crashed),
-            on_cpu=bool(diagnosis and diagnosis.on_cpu),
-            diagnosis_dismissed=bool(diagnosis and diagnosis.dismissed),
-            wait=wait,
-            waiting=obstacle,
-            turn=self._notes.describe(launch),
-            waited_run=self._waited_runs.latest.get(kernel),
-            holder_id=kernel.holder_id,
-            wants_gpu=choices.used_gpu or bool(launch and launch.agent.imported_framework),
-            warning_seen=bool(warning and warning.seen),
-            muted=choices.muted,
-            pinned=self._pins.is_pinned(kernel),
-            grow_on_demand=self.placement.grows_on_demand(choices),
-            last_peak_bytes=warning.last_peak_bytes if warning else None,
-            gpus=choices.gpus,
-            allowed_gpus=tuple(gpu.uuid for gpu in allowed),
-            visible_gpus=None if visible is None else tuple(gpu.uuid for gpu in visible),
-            choice_overridden=bool(launch and launch.overrides_choice),
-            needs_restart=self.placement.needs_restart(kernel),
-            choice_pending=self.placement.is_pending(kernel),
-        )
-
-    async def change_kernel(self, kernel_id: str, changes: dict[str, Any]) -> KernelStatus:
-        """Apply the changes to a kernel's choices and notices, and return the kernel."""
-        kernel = await self.registry.find(kernel_id)
-        self._preferences.check_unlocked(changes)
-        seen = changes.pop("warning_seen", None)
-        dismissed = changes.pop("diagnosis_dismissed", None)
-        if explanation := changes.pop("explanation_dismissed", None):
-            self._explanations.dismiss(kernel, explanation)
-        if copy := changes.pop("saved_as", None):
-            await self.registry.copy_choices(kernel, copy)
-        if "gpus" in changes:
-            self.placement.check(kernel, changes["gpus"], (await self.monitor.fresh()).state)
-        await self.registry.change_choices(kernel, changes)
-        if seen is not None and (warning := self._warnings.by_launch.get(kernel.holder_id)):
-            warning.seen = seen
-        if dismissed is not None and (diagnosis := self._explanations.latest.get(kernel)):
-            diagnosis.dismissed = dismissed
-        if kernel.launch and changes.keys() & {"gpus", "grow_on_demand"}:
-            if "gpus" in changes:
-                self.placement.choose_again(kernel.launch, changes["gpus"])
-            await self.placement.apply(kernel, wait_for_agent=True)
-            await self.monitor.fresh(background=True)
-        self.changed()
-        self._announce(kernel.id)
-        return await self.kernel(kernel_id)
-
     def choices_for(self, notebook: Path) -> Choices:
         """Return what the user has chosen for a notebook, and its last peaks."""
-        return self._preferences.of_notebook(notebook)
-
-    async def explain_output(self, kernel_id: str, text: str, cell: Cell) -> Finding | None:
-        """Return the finding for what a cell raised or printed, if that is a GPU failure."""
-        return await self._failures.explain(await self.registry.find(kernel_id), text, cell)
-
-    async def doctor(self, kernel_id: str | None) -> DoctorReport:
-        """Return the doctor's report for a kernel's environment, or else for this process's."""
-        kernel = await self.registry.find(kernel_id) if kernel_id else None
-        return await doctor_report(await self.state(), kernel)
+        return self.user_choices.of_notebook(notebook)
 
     async def preferences(self) -> EffectivePreferences:
         """Return the user's choices for all notebooks, as they are in force."""
-        await self._preferences.refresh()
+        await self.user_choices.refresh()
         return EffectivePreferences(
             version=__version__,
-            allow_park=self._preferences.in_force("allow_park"),
-            grow_on_demand=self._preferences.in_force("grow_on_demand"),
-            take_turns=self._preferences.in_force("take_turns"),
-            park_consent=self._preferences.consents_to_parking(),
+            allow_park=self.user_choices.in_force("allow_park"),
+            grow_on_demand=self.user_choices.in_force("grow_on_demand"),
+            take_turns=self.user_choices.in_force("take_turns"),
+            park_consent=self.user_choices.consents_to_parking(),
             pin_timeout=self.pin_timeout,
-            locked=tuple(self._preferences.locked()),
+            locked=tuple(self.user_choices.locked()),
             park_proof=self._self_tests.summary(self.latest),
             idle_policy=self._idle.describe(self.latest),
         )
 
     async def change_preferences(self, changes: dict[str, bool]) -> EffectivePreferences:
         """Store the changes, apply them to the running kernels, and return the preferences."""
-        await self._preferences.change(changes)
+        await self.user_choices.change(changes)
         self.changed()
         if changes.get("allow_park") or changes.get("park_consent"):
             self.tasks.start(self._by_driver.run_self_test())
@@ -412,8 +297,8 @@ class Guard:
     def follow_hub(self, *, take_turns: bool, pin_timeout: float | None) -> None:
         """Follow a Hub admin's choices. Only this server's setting overrules the one for turns."""
         self._evictor.pin_timeout = pin_timeout
-        if take_turns != self._preferences.hub_takes_turns:
-            self._preferences.hub_takes_turns = take_turns
+        if take_turns != self.user_choices.hub_takes_turns:
+            self.user_choices.hub_takes_turns = take_turns
             self.changed()
             self.tasks.start(self._apply_preferences())
 
@@ -421,19 +306,19 @@ class Guard:
         """Keep a notebook's choices through a rename, also while it is closed."""
         at = self.registry.source.notebook_at
         with suppress(RefusedError):
-            await self._preferences.move(at(source), at(target) if target else None)
+            await self.user_choices.move(at(source), at(target) if target else None)
 
     async def _apply_preferences(self) -> None:
         placing = map(self.placement.apply, self.registry.kernels.values())
-        await asyncio.gather(*placing, *self._turns.apply())
+        await asyncio.gather(*placing, *self.turns.apply())
         self._reporter.report_soon()
 
     def _on_placed(self, kernel: Kernel) -> None:
-        self._warnings.judge_soon(kernel)
+        self.warnings.judge_soon(kernel)
         self._reporter.report_soon()  # So that a Hub's other users hear of it.
-        self._announce(kernel.id)
+        self.announce(kernel.id)
 
-    def _announce(self, kernel_id: str) -> None:
+    def announce(self, kernel_id: str) -> None:
         """Tell the pages, or an outside kernel's output, that a kernel's notices have changed."""
         self.emit("kernel", {"kernel_id": kernel_id})
         if kernel := self.registry.kernels.get(kernel_id):

@@ -18,12 +18,9 @@ from jupyter_client.asynchronous.client import AsyncKernelClient
 from jupyter_client.connect import KernelConnectionInfo
 
 from ..agent import install_expression
-from ..agent.protocol import ANSWER, EVENT, REPLY, REQUEST, VERSION
+from ..agent.protocol import ANSWER, EVENT, REQUEST, VERSION
 from ..concurrency import in_thread, is_set_within
 from ..model import RefusedError
-
-#: The server and the page must not take these for the user's activity.
-MESSAGE_TYPES = (REQUEST, REPLY, EVENT, ANSWER)
 
 OTHER_VERSION = "It has the agent of another version of GPU Guard."
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..attribution.survey import Snapshot, biggest_first
+from ..attribution.snapshot import Snapshot, biggest_first
 from ..concurrency import in_thread
 from ..model import BadRequestError, GoneError, Holder, RefusedError, State
 from . import ownership

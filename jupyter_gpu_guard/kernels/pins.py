@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 
-from ..attribution.survey import Snapshot
+from ..attribution.snapshot import Snapshot
 from ..model import Holder, State
 from ..preferences import Preferences
 from .kernel import Kernel

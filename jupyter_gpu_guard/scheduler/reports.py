@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 import psutil
 from msgspec.structs import replace
 
-from ..attribution.survey import Snapshot
+from ..attribution.snapshot import Snapshot
 from ..driver.host_memory import host_memory
 from ..model import Gpu, Holder, State
 from .core.messages import Holding, HostRam, Queued, Reading, Report, Request, Status

@@ -1,21 +1,26 @@
-"""The extension application, whose traits are the settings."""
+"""The extension application, whose traits are the settings.
+
+It only puts its hooks and its handler in place. The guard is loaded once the server listens, or at
+its first use, so that it adds next to nothing to the server's start.
+"""
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from jupyter_server.extension.application import ExtensionApp
 from jupyter_server.serverapp import ServerApp
 
-from ..guard import Guard
-from ..kernels.link import MESSAGE_TYPES
+from ..agent.protocol import MESSAGE_TYPES
+from ..concurrency import import_in_thread
 from ..settings import GpuGuardSettings
-from . import metrics
-from .api.hub_routes import hub_routes
-from .api.routes import ROUTES
-from .handlers import handlers_for
-from .kernels import ServerKernels
+from .api import API_ROOT
+from .handler import GuardHandler
+from .hooks import hook_kernel_launches, hook_terminal_launches
+
+if TYPE_CHECKING:
+    from .extension import Extension
 
 _CONTENTS_EVENTS = "https://events.jupyter.org/jupyter_server/contents_service/v1"
 
@@ -26,66 +31,48 @@ class GpuGuard(GpuGuardSettings, ExtensionApp):
     name = "gpu_guard"
 
     def initialize_settings(self) -> None:
-        """Build the guard, and connect it to the server's kernels, events and metrics."""
+        """Hear of the server's kernels and files."""
         server = self._server
+        if not server.gateway_config.gateway_enabled:
+            hook_kernel_launches(
+                server.kernel_manager, lambda *launch: self._loaded.for_kernel(*launch), self.log
+            )
         assert server.event_logger
-        self._events = server.event_logger
-        for schema in Path(__file__).with_name("events").glob("*.yaml"):
-            self._events.register_event_schema(schema)
-        self._kernels = ServerKernels(server)
-        if self.hub_service_url:
-            from ..hub.client.neighbours import Neighbours
-            from ..hub.client.reporter import HubClient  # Its dependencies come with JupyterHub.
-
-            neighbours = Neighbours(self)
-            self._guard = Guard(self._kernels, self, self.log, self._emit, neighbours)
-            self.settings["gpu_guard_hub"] = HubClient(self._guard, neighbours)
-        else:
-            self._guard = Guard(self._kernels, self, self.log, self._emit)
-        self._kernels.follow_launches(self._guard)
-        self._unregister_metrics = metrics.register(self._guard)
-        self.settings["gpu_guard"] = self._guard
-        self._events.add_listener(schema_id=_CONTENTS_EVENTS, listener=self._follow_file)
+        server.event_logger.add_listener(schema_id=_CONTENTS_EVENTS, listener=self._follow_file)
 
     def initialize_handlers(self) -> None:
-        client = self.settings.get("gpu_guard_hub")
-        self.handlers.extend(
-            handlers_for(self._guard, ROUTES + hub_routes(client and client.inbox))
-        )
+        self.handlers.append((f"/{API_ROOT}/.*", GuardHandler, {"load": lambda: self._loaded}))
 
     async def _start_jupyter_server_extension(self, serverapp: ServerApp) -> None:
         settings = serverapp.web_app.settings
         # These belong to other extensions, which may load after this one.
         if terminals := settings.get("terminal_manager"):
-            self._kernels.follow_terminals(terminals, self._guard)
+            hook_terminal_launches(
+                terminals, lambda given: self._loaded.guard.for_scripts(given), self.log
+            )
         page_config = settings.setdefault("page_config_data", {})
         untracked = page_config.get("untracked_message_types", ())
         page_config["untracked_message_types"] = list(dict.fromkeys((*untracked, *MESSAGE_TYPES)))
-        self._guard.start()
-        if client := settings.get("gpu_guard_hub"):
-            client.start()
+        await import_in_thread(".extension", __package__)
+        self._loaded.start()
 
     async def stop_extension(self) -> None:
-        if client := self._server.web_app.settings.get("gpu_guard_hub"):
-            await client.stop()
-        self._unregister_metrics()
-        await self._guard.outside.leave()
-        self._guard.close()
+        if "_loaded" in vars(self):
+            await self._loaded.stop()
+
+    @cached_property
+    def _loaded(self) -> Extension:
+        from .extension import Extension
+
+        return Extension(self._server, self, self.log)
 
     @property
     def _server(self) -> ServerApp:
         assert self.serverapp
         return self.serverapp
 
-    def _emit(self, name: str, data: dict[str, Any]) -> None:
-        self._events.emit(schema_id=f"urn:jupyter-gpu-guard:{name}:v1", data=data)
-
     async def _follow_file(self, logger: object, schema_id: str, data: dict[str, str]) -> None:
-        """Keep a notebook's choices and session in step when it is renamed or deleted."""
         if data["action"] == "rename":
-            await self._guard.follow_file(data["source_path"], data["path"])
-            await self._kernels.follow_rename(data["source_path"], data["path"])
-            await self._guard.registry.sync()
-            self._guard.changed()
+            await self._loaded.follow_rename(data["source_path"], data["path"])
         elif data["action"] == "delete":
-            await self._guard.follow_file(data["path"], None)
+            await self._loaded.guard.follow_file(data["path"], None)

@@ -8,7 +8,6 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
-from functools import partial
 from pathlib import Path, PurePosixPath
 from string import Template
 from typing import Any
@@ -19,12 +18,11 @@ from jupyter_client.provisioning.local_provisioner import LocalProvisioner
 from jupyter_core.utils import ensure_async
 from jupyter_server.serverapp import ServerApp
 
+from ..agent.protocol import MESSAGE_TYPES
 from ..attribution.marks import LAUNCH_VARIABLE, new_mark
 from ..attribution.owners import Root
 from ..guard import Guard
-from ..kernels.link import MESSAGE_TYPES
 from ..kernels.source import Listing, Origin
-from .hooks import hook_kernel_launches, hook_terminal_launches
 from .terminals import Terminals
 
 _LAUNCH_WAIT_SECONDS = 60
@@ -37,20 +35,33 @@ class ServerKernels:
         self._server = server
         self._managers: Any = server.kernel_manager
         self._origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
-        self._terminals: Terminals | None = None
+        self._terminals = Terminals()
         self._through_gateway = server.gateway_config.gateway_enabled
         untracked = [*self._managers.untracked_message_types, *MESSAGE_TYPES]
         self._managers.untracked_message_types = untracked
 
-    def follow_launches(self, guard: Guard) -> None:
-        """Let the guard set each local kernel's environment, and hear of its start."""
-        if not self._through_gateway:
-            hook_kernel_launches(self._managers, partial(self._prepare, guard))
-
-    def follow_terminals(self, manager: Any, guard: Guard) -> None:
-        """Include the terminals of this manager from now on."""
-        hook_terminal_launches(manager, guard.for_scripts)
-        self._terminals = Terminals(manager)
+    def prepare_launch(
+        self, guard: Guard, manager: Any, given: Mapping[str, str]
+    ) -> Mapping[str, str]:
+        """Return the environment for a launch, which this may not delay."""
+        process = getattr(manager.provisioner, "process", None)
+        guard.end_launch(manager.kernel_id, process.poll() if process else None)
+        # The session is saved only after the launch, but its name is already here.
+        name = given.get("JPY_SESSION_NAME", "")
+        notebook = Path(self._server.root_dir, name) if name.endswith(".ipynb") else None
+        try:
+            written = manager.kernel_spec.env.items()
+        except NoSuchKernel:
+            return given  # The launch itself reports that.
+        own = {name: Template(value).safe_substitute(given) for name, value in written}
+        mark = new_mark("kernel")
+        added, origin = {LAUNCH_VARIABLE: mark}, Origin(mark, {**given, **own}, {}, notebook)
+        if _starts_here(manager):
+            given = guard.for_scripts(given)
+            added |= guard.variables_for_launch(manager.kernel_id, origin)
+            guard.tasks.start(_await_launch(guard, manager, mark))
+        self._origins[manager] = replace(origin, environment={**given, **added, **own})
+        return {**given, **added}
 
     async def follow_rename(self, source: str, target: str) -> None:
         """Move the sessions under a renamed path. JupyterLab moves only open notebooks'."""
@@ -73,7 +84,8 @@ class ServerKernels:
         return [self._list(key, sessions.get(key, [])) for key in self._managers.list_kernel_ids()]
 
     def terminals(self) -> Sequence[Root]:
-        return self._terminals.roots() if self._terminals else ()
+        manager = self._server.web_app.settings.get("terminal_manager")
+        return self._terminals.roots(manager) if manager else ()
 
     async def restart(self, kernel_id: str) -> None:
         ready = await ensure_async(self._managers.restart_kernel(kernel_id))
@@ -120,31 +132,6 @@ class ServerKernels:
             connection=manager.get_connection_info(),
             is_python=manager.kernel_spec.language.lower() == "python",
         )
-
-    def _prepare(self, guard: Guard, manager: Any, given: Mapping[str, str]) -> Mapping[str, str]:
-        """Return the environment for a launch, which this may neither delay nor break."""
-        try:
-            process = getattr(manager.provisioner, "process", None)
-            guard.end_launch(manager.kernel_id, process.poll() if process else None)
-            # The session is saved only after the launch, but its name is already here.
-            name = given.get("JPY_SESSION_NAME", "")
-            notebook = Path(self._server.root_dir, name) if name.endswith(".ipynb") else None
-
-            written = manager.kernel_spec.env.items()
-            own = {name: Template(value).safe_substitute(given) for name, value in written}
-            mark = new_mark("kernel")
-            added, origin = {LAUNCH_VARIABLE: mark}, Origin(mark, {**given, **own}, {}, notebook)
-            if _starts_here(manager):
-                given = guard.for_scripts(given)
-                added |= guard.variables_for_launch(manager.kernel_id, origin)
-                guard.tasks.start(_await_launch(guard, manager, mark))
-            self._origins[manager] = replace(origin, environment={**given, **added, **own})
-        except NoSuchKernel:
-            return given  # The launch itself reports that.
-        except Exception:
-            self._server.log.exception("GPU Guard could not prepare a kernel's environment")
-            return given
-        return {**given, **added}
 
 
 async def _await_launch(guard: Guard, manager: Any, mark: str) -> None:

@@ -19,15 +19,14 @@ _REMEMBERED = 32
 class Terminals:
     """Follows a terminal manager's shells."""
 
-    def __init__(self, manager: Any) -> None:
-        self._manager = manager
+    def __init__(self) -> None:
         self._ended: deque[Root] = deque(maxlen=_REMEMBERED)
         self._roots: dict[tuple[str, int], Root] = {}
 
-    def roots(self) -> list[Root]:
+    def roots(self, manager: Any) -> list[Root]:
         """Return the live shells, and the latest that ended, whose jobs may be leftovers."""
         # A job that keeps the pseudo-terminal open keeps it listed after its shell has exited.
-        shells = ((name, pty.ptyproc) for name, pty in self._manager.terminals.items())
+        shells = ((name, pty.ptyproc) for name, pty in manager.terminals.items())
         current = {(name, shell.pid) for name, shell in shells if shell.isalive()}
         for key in self._roots.keys() - current:
             self._ended.append(replace(self._roots.pop(key), ended=process_clock()))

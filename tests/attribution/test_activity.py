@@ -10,7 +10,8 @@ from support.waiting import eventually
 from jupyter_gpu_guard.attribution import activity
 from jupyter_gpu_guard.attribution.activity import ActivityMeter, KernelActivity
 from jupyter_gpu_guard.attribution.owners import Root
-from jupyter_gpu_guard.attribution.survey import KernelFacts, Snapshot, Survey
+from jupyter_gpu_guard.attribution.snapshot import Snapshot
+from jupyter_gpu_guard.attribution.survey import KernelFacts, Survey
 from jupyter_gpu_guard.model import Gpu, Holder, State, Usage
 from jupyter_gpu_guard.scheduler.core.messages import Status
 from jupyter_gpu_guard.scheduler.reports import report_of

@@ -11,7 +11,7 @@ from support.cells import CONTEXT, hold, holding_script, take
 from support.waiting import eventually
 
 from jupyter_gpu_guard.actions.cost import covers, of_end
-from jupyter_gpu_guard.attribution.survey import Snapshot
+from jupyter_gpu_guard.attribution.snapshot import Snapshot
 from jupyter_gpu_guard.model import Holder, State
 from jupyter_gpu_guard.units import GIB, MIB
 

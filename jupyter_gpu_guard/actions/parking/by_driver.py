@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 from ...attribution.processes import Process
-from ...attribution.survey import Snapshot
+from ...attribution.snapshot import Snapshot
 from ...concurrency import Tasks, in_thread
 from ...driver import checkpoint
 from ...identity import start_of

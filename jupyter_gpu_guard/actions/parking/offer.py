@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...allowed import FORBIDDEN
-from ...attribution.survey import Snapshot
+from ...attribution.snapshot import Snapshot
 from ...model import Holder, ParkMethodName, State
 from ...preferences import Preferences
 from .safety import UNIFIED, why_unsafe

@@ -16,7 +16,7 @@ from nbclient.exceptions import CellExecutionError, DeadKernelError
 from ...concurrency import is_set_within
 from ...diagnosis.advice.cell_notices import in_one_line
 from ...diagnosis.advice.explanations import Cell
-from ...guard import Guard
+from ...guard import Guard, answers
 from ...model import Finding, GoneError
 from .job import Job
 
@@ -120,7 +120,7 @@ class Run:
         text = "\n".join([*lines, f"{error.ename}: {error.evalue}"])
         with suppress(GoneError):
             failed = Cell(cell.source, cell.execution_count)
-            return await self._guard.explain_output(self._kernel_id, text, failed)
+            return await answers.explain_output(self._guard, self._kernel_id, text, failed)
         return None
 
     async def _explain_death(self, status: int | None) -> Finding | None:
@@ -128,7 +128,7 @@ class Run:
         deadline = time.monotonic() + _EXPLANATION_SECONDS
         while time.monotonic() < deadline:
             await asyncio.sleep(0.1)
-            if (kernel := await self._guard.kernel(self._kernel_id)).crashed:
+            if (kernel := await answers.kernel_status(self._guard, self._kernel_id)).crashed:
                 return kernel.diagnosis
         return None
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from weakref import WeakKeyDictionary
 
-from ...attribution.survey import Snapshot
+from ...attribution.snapshot import Snapshot
 from ...driver.host_memory import HostMemory
 from ...kernels.kernel import Kernel
 from ...kernels.launch import Event, Launch

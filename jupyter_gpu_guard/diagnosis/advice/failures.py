@@ -14,7 +14,7 @@ import psutil
 
 from ... import storage
 from ...attribution.marks import server_of
-from ...attribution.survey import Snapshot
+from ...attribution.snapshot import Snapshot
 from ...concurrency import Tasks, import_in_thread, in_thread
 from ...driver.host_memory import HostMemory, host_memory
 from ...identity import start_of

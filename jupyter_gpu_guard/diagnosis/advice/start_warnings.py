@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 
-from ...attribution.survey import Snapshot
+from ...attribution.snapshot import Snapshot
 from ...concurrency import Tasks
 from ...driver.visible_devices import default_gpu
 from ...kernels.kernel import Kernel

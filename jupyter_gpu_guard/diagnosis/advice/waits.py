@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 
 from ...allowed import for_automatic_action, with_actions
-from ...attribution.survey import Snapshot
+from ...attribution.snapshot import Snapshot
 from ...kernels.kernel import Kernel
 from ...kernels.launch import Event, Launch
 from ...kernels.monitor.monitor import Monitor

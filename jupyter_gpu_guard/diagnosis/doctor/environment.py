@@ -11,7 +11,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from glob import glob
 from importlib.metadata import Distribution
 from pathlib import Path
 
@@ -77,8 +76,8 @@ class Environment:
     def packages(self) -> dict[str, Distribution]:
         """The packages by canonical name. As for an import, the first on the path wins."""
         # The names are taken from the paths, since to parse hundreds of files would take long.
-        entries = reversed(self.sys_path)
-        paths = (Path(one, name) for one in entries for name in glob("*.*-info", root_dir=one))
+        directories = filter(os.path.isdir, reversed(self.sys_path))
+        paths = (path for directory in directories for path in Path(directory).glob("*.*-info"))
         return {
             canonicalize_name(path.stem.partition("-")[0]): Distribution.at(path)
             for path in paths

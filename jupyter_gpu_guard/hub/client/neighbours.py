@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...actions.request import ActionContext
-from ...attribution.survey import Snapshot, biggest_first
+from ...attribution.snapshot import Snapshot, biggest_first
 from ...model import GoneError, Gpu, Holder, Outcome, RefusedError, State, Usage
 from ...settings import GpuGuardSettings
 from ...units import format_bytes

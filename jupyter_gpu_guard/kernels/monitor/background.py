@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
-from ...attribution.survey import Snapshot
+from ...attribution.snapshot import Snapshot
 from ...concurrency import Tasks
 from ...settings import GpuGuardSettings
 from ..kernel import Kernel

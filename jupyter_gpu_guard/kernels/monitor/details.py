@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...attribution.survey import Snapshot
+from ...attribution.snapshot import Snapshot
 from ...model import Holder, HolderDetails, ProcessShare, RefusedError
 from ..launch import Launch
 from .monitor import Monitor

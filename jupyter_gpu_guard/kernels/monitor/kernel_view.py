@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ...attribution.survey import Snapshot, biggest_first
+from ...attribution.snapshot import Snapshot, biggest_first
 from ...driver.visible_devices import GROW_ON_DEMAND
 from ...model import FrameworkMemory, GpuMemory, Holder, Job, KernelTraits, Reach, State, Usage
 from ..kernel import Kernel

@@ -13,7 +13,8 @@ from functools import partial
 
 from ...allowed import with_actions
 from ...attribution.activity import BUSY_FOR_SECONDS, SHORTEST_SAMPLE_SECONDS
-from ...attribution.survey import MOST_FIRST_READINGS, KernelFacts, Snapshot, Survey, as_stale
+from ...attribution.snapshot import Snapshot, as_stale
+from ...attribution.survey import MOST_FIRST_READINGS, KernelFacts, Survey
 from ...attribution.suspects import with_suspects
 from ...concurrency import Signal, Tasks, in_thread
 from ...driver import problems

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ...agent.peaks import Change
 from ...agent.protocol import LEAST_CHANGE_BYTES, MOST_SOURCE_CHARACTERS, hash_of_code
-from ...attribution.survey import Snapshot
+from ...attribution.snapshot import Snapshot
 from ...concurrency import Tasks
 from ...model import CellMemory, CellRun, Holder
 from ...units import NOTICEABLE_BYTES

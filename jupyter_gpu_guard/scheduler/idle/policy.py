@@ -13,7 +13,7 @@ from ...actions.dispatcher import Dispatcher
 from ...actions.journal import Journal
 from ...actions.request import ActionRequest
 from ...allowed import as_if_consented, for_automatic_action, why_not_parked
-from ...attribution.survey import Snapshot
+from ...attribution.snapshot import Snapshot
 from ...concurrency import Tasks
 from ...kernels.monitor.monitor import Monitor
 from ...model import Action, GoneError, Holder, IdlePolicy, Outcome, RefusedError, State

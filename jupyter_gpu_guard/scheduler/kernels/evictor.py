@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ...actions.dispatcher import Dispatcher
 from ...actions.request import ActionRequest
 from ...allowed import for_automatic_action, ignoring_held_cell, with_actions, with_pin_timeout
-from ...attribution.survey import Snapshot
+from ...attribution.snapshot import Snapshot
 from ...kernels.cells import BETWEEN_CELLS_SECONDS
 from ...kernels.kernel import Kernel
 from ...kernels.launch import Event, Launch

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from ...actions.dispatcher import Dispatcher
-from ...attribution.survey import Snapshot
+from ...attribution.activity import SHORTEST_SAMPLE_SECONDS
+from ...attribution.snapshot import Snapshot
 from ...concurrency import Tasks, in_thread, is_set_within
 from ...kernels.monitor.monitor import Monitor
 from ..client import Client, Pending
@@ -81,8 +82,11 @@ class Reporter:
             if self._is_needed:
                 began_at = time.monotonic()
                 confirm = any(request.needs_quiet for request, _ in self._client.status.waiting)
-                await self._report(await self._monitor.fresh(confirm=confirm), began_at)
-                await is_set_within(self._wake, _READ_SECONDS)
+                snapshot = await self._monitor.fresh(confirm=confirm)
+                await self._report(snapshot, began_at)
+                # A kernel that only seems busy is offered as soon as that can be told.
+                pause = SHORTEST_SAMPLE_SECONDS if snapshot.unconfirmed else _READ_SECONDS
+                await is_set_within(self._wake, pause)
                 self._wake.set()
             elif latest := self._monitor.latest:
                 await self._report(latest, latest.clock)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...attribution.processes import Process
 from ...attribution.scripts import ScriptIdentity, identify_script
-from ...attribution.survey import Snapshot
+from ...attribution.snapshot import Snapshot
 from ...concurrency import Signal, Tasks, in_thread
 from ...identity import process_clock
 from ...kernels.cells import BETWEEN_CELLS_SECONDS

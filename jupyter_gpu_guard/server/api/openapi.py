@@ -15,10 +15,11 @@ from typing import Any, get_args, get_type_hints
 
 import msgspec
 
+from . import API_ROOT
 from .bodies import Body
 from .hub_routes import hub_routes
 from .routes import ROUTES
-from .routing import API_ROOT, PATH_PARAMETER, Error, Route
+from .routing import PATH_PARAMETER, Error, Route
 
 DOCUMENT_PATH = Path(__file__).parents[1] / "openapi.json"
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from ...actions.request import ActionRequest
 from ...concurrency import in_thread
 from ...diagnosis.advice.explanations import Cell
+from ...guard import answers
 from ...kernels.monitor.history import INTERVAL_SECONDS, Sample
 from ...model import (
     Action,
@@ -83,7 +84,7 @@ async def get_history(call: Call) -> History:
 
 async def get_holder(call: Call, holder_id: str) -> HolderDetails:
     """Return a holder's processes and, for a kernel, its memory by kind and its variables."""
-    return await call.guard.holder(holder_id)
+    return await answers.describe_holder(call.guard, holder_id)
 
 
 async def act(call: Call, holder_id: str, action: Action, body: ActionOptions) -> Outcome | Cost:
@@ -105,12 +106,12 @@ async def act(call: Call, holder_id: str, action: Action, body: ActionOptions) -
 
 async def get_kernel(call: Call, kernel_id: str) -> KernelStatus:
     """Return a kernel's start warning, latest diagnosis and GPU choice."""
-    return await call.guard.kernel(kernel_id)
+    return await answers.kernel_status(call.guard, kernel_id)
 
 
 async def change_kernel(call: Call, kernel_id: str, body: KernelChange) -> KernelStatus:
     """Change the choices of a kernel's notebook. They survive restarts and renames."""
-    return await call.guard.change_kernel(kernel_id, body.given())
+    return await answers.change_kernel(call.guard, kernel_id, body.given())
 
 
 async def wait_for_room(call: Call, kernel_id: str, body: WaitRequest) -> KernelStatus:
@@ -118,28 +119,29 @@ async def wait_for_room(call: Call, kernel_id: str, body: WaitRequest) -> Kernel
 
     It answers at once. A second request changes the size, and keeps its place in the queue.
     """
-    return await call.guard.wait(kernel_id, **body.given())
+    return await answers.wait(call.guard, kernel_id, **body.given())
 
 
 async def stop_waiting(call: Call, kernel_id: str) -> KernelStatus:
     """End the wait. The cell that is held, and those behind it, do not run."""
-    return await call.guard.stop_waiting(kernel_id)
+    return await answers.stop_waiting(call.guard, kernel_id)
 
 
 async def run_parked(call: Call, kernel_id: str, body: Body) -> KernelStatus:
     """Run the cell that waits, while the kernel's tensors stay parked in host RAM."""
-    return await call.guard.run_parked(kernel_id)
+    return await answers.run_parked(call.guard, kernel_id)
 
 
 async def explain_output(call: Call, kernel_id: str, body: CellOutput) -> OutputDiagnosis:
     """Explain what a cell that has just finished raised or printed."""
     cell = Cell(body.source, body.execution_count)
-    return OutputDiagnosis(await call.guard.explain_output(kernel_id, body.text, cell))
+    return OutputDiagnosis(await answers.explain_output(call.guard, kernel_id, body.text, cell))
 
 
 async def get_doctor(call: Call) -> DoctorReport:
     """Check the machine, or one kernel's environment, and change nothing."""
-    return await call.guard.doctor(call.query.get("kernel_id", [b""])[-1].decode(errors="replace"))
+    kernel_id = call.query.get("kernel_id", [b""])[-1].decode(errors="replace")
+    return await answers.doctor(call.guard, kernel_id)
 
 
 async def get_preferences(call: Call) -> EffectivePreferences:

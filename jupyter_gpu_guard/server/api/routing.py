@@ -5,16 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import get_type_hints
+from typing import TYPE_CHECKING, get_type_hints
+from urllib.parse import unquote
 
 from msgspec import UNSET, Struct, UnsetType, field
 
 from ...codec import to_json
 from ...guard import Guard
 from ...model import BadRequestError, GoneError, RefusedError, State
+from . import API_ROOT
 from .bodies import Body, read_body
 
-API_ROOT = "gpu-guard/api/v1"
+if TYPE_CHECKING:
+    from tornado.httputil import HTTPServerRequest
+
 PATH_PARAMETER = re.compile(r"{(\w+)}")
 
 
@@ -23,9 +27,7 @@ class Call(Struct, frozen=True):
 
     guard: Guard
     user: str
-    path: str
     query: Mapping[str, Sequence[bytes]]
-    content: bytes
 
 
 class Route(Struct, frozen=True, dict=True):
@@ -44,6 +46,11 @@ class Route(Struct, frozen=True, dict=True):
     def body_type(self) -> type[Body] | None:
         return get_type_hints(self.handler).get("body")
 
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        """Matches its path as it is in a URL, with a group for each parameter."""
+        return re.compile(PATH_PARAMETER.sub("([^/]+)", self.path))
+
 
 class Error(Struct):
     """Why a request was not carried out."""
@@ -53,33 +60,34 @@ class Error(Struct):
     reason: str | UnsetType | None = UNSET
 
 
-def by_url_pattern(routes: Iterable[Route]) -> dict[str, dict[str, Route]]:
-    """Group routes as Tornado takes them: by the URL's regular expression, then by method."""
-    grouped: dict[str, dict[str, Route]] = {}
-    for route in routes:
-        pattern = PATH_PARAMETER.sub("([^/]+)", f"/{API_ROOT}/{route.path}")
-        grouped.setdefault(pattern, {})[route.method] = route
-    return grouped
-
-
-async def answer(route: Route, call: Call, *parameters: str) -> tuple[int, str | bytes]:
-    """Return the status and the JSON with which to answer a call."""
+async def answer(
+    routes: Iterable[Route], guard: Guard, request: HTTPServerRequest, user: str
+) -> tuple[int, str | bytes]:
+    """Return the status and the JSON with which to answer a request."""
+    path = request.path.rpartition(f"{API_ROOT}/")[2]
+    by_method = {route.method.upper(): route for route in routes if route.pattern.fullmatch(path)}
+    if not by_method:
+        return 404, to_json(Error("There is no such route."))
+    if request.method not in by_method:
+        return 405, to_json(Error(f"This route takes {' and '.join(by_method)}."))
+    call = Call(guard, user, request.arguments)
     try:
-        value = await _handle(route, call, parameters)
+        value = await _handle(by_method[request.method], call, path, request.body)
     except BadRequestError as error:
         return 400, to_json(Error(str(error), "bad_request"))
     except GoneError as error:
         return 404, to_json(Error(str(error), "gone"))
     except RefusedError as error:
         return 409, to_json(Error(error.message, error.reason))
-    return 200, call.guard.encoder.encode(value) if isinstance(value, State) else to_json(value)
+    return 200, guard.encoder.encode(value) if isinstance(value, State) else to_json(value)
 
 
-async def _handle(route: Route, call: Call, parameters: Sequence[str]) -> object:
-    other_guards = call.guard.other_guards
+async def _handle(route: Route, call: Call, path: str, content: bytes) -> object:
+    match, other_guards = route.pattern.fullmatch(path), call.guard.other_guards
+    assert match
+    parameters = [unquote(group) for group in match.groups()]
     if parameters and await other_guards.have(parameters[0]):  # It is another guard's kernel.
-        path = call.path.rpartition(f"{API_ROOT}/")[2]
-        return await other_guards.forward(parameters[0], route.method, path, call.content)
+        return await other_guards.forward(parameters[0], route.method, path, content)
     if route.body_type:
-        return await route.handler(call, *parameters, read_body(call.content, route.body_type))
+        return await route.handler(call, *parameters, read_body(content, route.body_type))
     return await route.handler(call, *parameters)

@@ -9,7 +9,7 @@ import os
 import secrets
 import socket
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -27,8 +27,9 @@ from ...kernels.source import KernelSource, Listing
 from ...model import RefusedError
 from ...servers import Server
 from ...settings import GpuGuardSettings
+from ..api import API_ROOT
 from ..api.routes import ROUTES
-from ..api.routing import Call, Route, answer, by_url_pattern
+from ..api.routing import answer
 
 LOG = logging.getLogger("gpu-guard")
 
@@ -56,19 +57,11 @@ class NoKernels:
 
 
 class _Handler(web.RequestHandler):
-    def initialize(self, routes: Mapping[str, Route]) -> None:
-        self._routes = routes
-
-    async def get(self, *names: str) -> None:
-        request, method = self.request, (self.request.method or "").lower()
-        given = request.headers.get("Authorization", "").encode()
+    async def get(self) -> None:
+        given = self.request.headers.get("Authorization", "").encode()
         if not hmac.compare_digest(given, f"token {self.settings['token']}".encode()):
             raise web.HTTPError(403)
-        if method not in self._routes:
-            raise web.HTTPError(405)
-        guard, user = self.settings["guard"], getpass.getuser()
-        call = Call(guard, user, request.path, request.arguments, request.body)
-        status, body = await answer(self._routes[method], call, *names)
+        status, body = await answer(ROUTES, self.settings["guard"], self.request, getpass.getuser())
         self.set_status(status)
         self.set_header("Content-Type", "application/json")
         self.finish(body)
@@ -98,7 +91,7 @@ async def headless_guard(
             directory = stack.enter_context(TemporaryDirectory(prefix="gpu-guard-"))
             path, url = f"{directory}/api", "http://localhost/"
             listener = netutil.bind_unix_socket(path, mode=0o600)
-        rules = [(url, _Handler, {"routes": each}) for url, each in by_url_pattern(ROUTES).items()]
+        rules = [(f"/{API_ROOT}/.*", _Handler)]
         quiet = {"log_function": lambda handler: None}
         http = HTTPServer(web.Application(rules, guard=guard, token=token, **quiet))  # type: ignore[arg-type]
         http.add_socket(listener)
