@@ -40,6 +40,7 @@ class Decisions:
         #: By GPU, the latest poll whose reading is believed. The first of a Hub's users may lie.
         self._read = {gpu: picture.poll for gpu, picture in self._pictures.items()}
         self._read = room.answered if context.policy.is_shared else self._read
+        self._oldest_read = min(self._read.values(), default=0)
         blocked = {request.holder for request in allocations if room.needs_stalled(request)}
         self._growers = growth.Growers(state.entries.values(), blocked)
         self._waiting_to_grow: Counter[str] = Counter()
@@ -70,7 +71,8 @@ class Decisions:
 
     def _unread(self, entry: Entry, fits: list[Fit]) -> Queued | None:
         """Return the answer to a request whose GPUs have not been read since it was made."""
-        if fits and min([self._read[fit.queue.gpu] for fit in fits]) >= entry.poll:
+        is_read = entry.poll <= self._oldest_read
+        if fits and (is_read or all(self._read[fit.queue.gpu] >= entry.poll for fit in fits)):
             return None
         request, report = entry.request, self._context.state.connections[entry.connection].report
         was_read = [any(r.uuid == gpu for r in report.readings) for gpu in request.sizes]

@@ -16,9 +16,11 @@ from .planner import Totals
 from .policy import Policy
 from .state import Connection, SchedulerState
 
-_FREES = attrgetter("frees")
+_OPTIONS, _IS_OWN, _IS_EVICTING = map(attrgetter, ("options", "is_own", "is_evicting"))
 #: The ids of the holders that are not to be evicted for a request.
 Spared = Set[str | None]
+#: Holdings, with the client that has reported them.
+ByClient = Sequence[tuple[Connection, Sequence[Holding]]]
 
 
 def eviction_key(holding: Holding, method: str) -> str:
@@ -29,24 +31,37 @@ def eviction_key(holding: Holding, method: str) -> str:
 class Candidates:
     """The holders that some clients would evict from a GPU."""
 
-    def __init__(self, totals: Totals, offered: Sequence[tuple[Connection, Holding]]) -> None:
-        self._totals = totals
-        # Each of a user's guards offers the same model server.
-        self._holdings = list({holding.id: holding for _, holding in offered}.values())
-        self.connection_of = {holding.id: connection for connection, holding in offered}
-        self._most: dict[str, int] = {h.id: max(map(_FREES, h.options)) for h in self._holdings}
+    def __init__(self, totals: Totals, offered: ByClient) -> None:
+        self._totals, self._offered = totals, offered
+        self._most: dict[str | None, int] = {}
+        for _, holdings in offered:
+            for holding in holdings:
+                most = 0
+                for option in holding.options:
+                    most = option.frees if option.frees > most else most
+                self._most[holding.id] = most
         self._most_in_all = sum(self._most.values())
+
+    @cached_property
+    def connection_of(self) -> dict[str, Connection]:
+        """The client that would evict each holder."""
+        return {h.id: connection for connection, holdings in self._offered for h in holdings}
+
+    @cached_property
+    def _holdings(self) -> dict[str, Holding]:
+        """Each of a user's guards offers the same model server, which counts once."""
+        return {holding.id: holding for _, holdings in self._offered for holding in holdings}
 
     def most(self, beside: str | None) -> int:
         """Return what all of them would free, if host RAM were no limit."""
-        return self._most_in_all - self._most.get(beside or "", 0)
+        return self._most_in_all - self._most.get(beside, 0)
 
     def enough_for(self, shortfall: int, spared: Spared, host_bytes: float) -> list[Choice]:
         """Return the evictions that would free that much, or none."""
         reading = self._totals.reading
         if not reading.exclusive and shortfall > self._most_in_all:
             return []
-        others = [holding for holding in self._holdings if holding.id not in spared]
+        others = [holding for holding in self._holdings.values() if holding.id not in spared]
         if reading.exclusive and len(others) < len(self._totals.by_id.keys() - spared):
             return []
         return choose(others, shortfall, exclusive=reading.exclusive, host_bytes=host_bytes)
@@ -72,20 +87,22 @@ class Picture:
         self._state, self._policy, self._now = state, policy, now
         self._readings = readings
         self.poll = max(connection.report.poll for connection, _ in readings)
-        self._own = [
-            (connection, holding)
+        self._own: ByClient = [
+            (connection, list(filter(_IS_OWN, self._believed(reading, connection))))
             for connection, reading in readings
             if not connection.is_overdue(now)
-            for holding in self._believed(reading, connection)
-            if holding.is_own
         ]
         newest = [pair for pair in readings if pair[0].report.poll == self.poll]
         starting = tuple(holding for _, reading in readings for holding in reading.starting)
         merged = policy.agreed(newest)
         if policy.is_shared or len(readings) > 1 or state.busy_until:
-            merged = policy.merged(merged, self._own)
+            merged = policy.merged(merged, ((c, h) for c, own in self._own for h in own))
         self.totals = Totals(replace(merged, starting=starting))
         self._private: dict[int, Candidates] = {}
+        #: Whether any client would evict anybody.
+        self.has_options = any(any(map(_OPTIONS, reading.holdings)) for _, reading in readings)
+        #: Whether a holder is being released or parked, also by a person.
+        self.is_evicting = any(any(map(_IS_EVICTING, own)) for _, own in self._own)
 
     @classmethod
     def of(
@@ -107,14 +124,11 @@ class Picture:
         return cls(state, policy, readings, now) if readings else None
 
     @cached_property
-    def is_evicting(self) -> bool:
-        """Whether a holder is being released or parked, also by a person."""
-        return any(holding.is_evicting for _, holding in self._own)
-
-    @cached_property
     def own_holdings(self) -> list[Holding]:
         """The user's holdings, with options only where other users' requests may use them."""
-        offered = {h.id: h for c, h in self._own if c.report.takes_turns and h.options}
+        offered = {
+            h.id: h for c, own in self._own if c.report.takes_turns for h in own if h.options
+        }
         return [
             replace(holding, options=self._untried(offered[holding.id]).options)
             if holding.id in offered
@@ -133,27 +147,21 @@ class Picture:
         if connection.report.takes_turns:
             return [self.shared]
         if connection.id not in self._private:
-            readings = (reading for other, reading in self._readings if other is connection)
-            offered = [
-                (connection, holding)
-                for reading in readings
-                for holding in self._believed(reading, connection)
-                if holding.options
-            ]
-            self._private[connection.id] = self._candidates(offered)
+            own = [(c, self._believed(r, c)) for c, r in self._readings if c is connection]
+            self._private[connection.id] = self._candidates(own)
         return [self._private[connection.id], self.shared]
 
     def held_by(self, request: Request) -> int:
         """Return what a request's holder, or its command, has there."""
-        if holding := self.totals.by_id.get(request.holder or ""):
+        if holding := self.totals.by_id.get(request.holder):
             return holding.bytes
         return self.totals.reading.taken.get(request.id, 0)
 
-    def _candidates(self, offered: Sequence[tuple[Connection, Holding]]) -> Candidates:
-        offered = [pair for pair in offered if pair[1].options and not pair[1].is_pinned]
-        if self._state.tried_until:
-            untried = ((connection, self._untried(holding)) for connection, holding in offered)
-            offered = [pair for pair in untried if pair[1].options]
+    def _candidates(self, reported: ByClient) -> Candidates:
+        offered = []
+        for connection, holdings in reported:
+            untried = map(self._untried, holdings) if self._state.tried_until else holdings
+            offered.append((connection, [h for h in untried if h.options and not h.is_pinned]))
         return Candidates(self.totals, offered)
 
     def _untried(self, holding: Holding) -> Holding:

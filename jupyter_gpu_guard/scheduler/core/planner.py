@@ -9,14 +9,16 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from operator import attrgetter
+
+from msgspec import Struct
 
 from ...model import CONTEXT_BYTES
 from .messages import Holding, Queued, Reading, Reason, Request
 
 _MOST_NAMED = 3
+_BYTES, _HIDDEN, _SHORTFALL = map(attrgetter, ("bytes", "hidden", "shortfall"))
 #: Their room is for all that their holder allocates, and so for its later requests too.
 KEPT_KINDS = ("cell", "peak", "notebook", "command")
 #: They are for a cell that has yet to start.
@@ -27,22 +29,24 @@ class Totals:
     """What the planner needs to know of one reading, worked out once."""
 
     def __init__(self, reading: Reading) -> None:
-        self.reading = reading
-        self.by_id = {holding.id: holding for holding in reading.holdings}
-        self._sizes = sorted([holding.bytes for holding in reading.holdings])
+        self.reading, holdings = reading, reading.holdings
+        self.by_id: dict[str | None, Holding] = {holding.id: holding for holding in holdings}
+        #: The most that each holder which may be working has, by its id.
+        self.working: dict[str | None, int] = {
+            h.id: h.bytes + h.hidden for h in holdings if h.state in ("busy", "unknown")
+        }
+        self.working_bytes = sum(self.working.values())
+        by_size = sorted(holdings, key=_BYTES)
+        self._sizes: list[int] = list(map(_BYTES, by_size))
         #: The free memory if every holder left.
         self.capacity = reading.free + reading.unattributed + sum(self._sizes)
-        self._named: dict[str | None, tuple[Holding, ...]] = {}
-
-    @cached_property
-    def working(self) -> dict[str, int]:
-        """The most that each holder which may be working has, by its id."""
-        holdings = self.reading.holdings
-        return {h.id: h.bytes + h.hidden for h in holdings if h.state in ("busy", "unknown")}
-
-    @cached_property
-    def working_bytes(self) -> int:
-        return sum(self.working.values())
+        rivals = {*by_size[-_MOST_NAMED - 1 :], *filter(_HIDDEN, holdings)}
+        self._largest = sorted(rivals, key=lambda h: (-_at_most(h), h.id))[: _MOST_NAMED + 1]
+        #: The holders that are worth naming to one that waits, and to those of them that do.
+        self.largest = self._largest_beside(None)
+        self.largest_beside: dict[str | None, tuple[Holding, ...]] = {
+            holding.id: self._largest_beside(holding.id) for holding in self.largest
+        }
 
     def surplus(self, shortfall: int) -> int:
         """Return how much more than that comes free, at least, whichever holders leave for it."""
@@ -53,24 +57,13 @@ class Totals:
             return 0
         return max(self._sizes[index] - CONTEXT_BYTES - shortfall, 0)
 
-    def largest_beside(self, holder: str | None) -> tuple[Holding, ...]:
-        """Return the holders that are worth naming to one that waits."""
-        key = holder if holder in self._largest else None
-        if key not in self._named:
-            rivals = [rival for rival in self._largest.values() if rival.id != key][:_MOST_NAMED]
-            least = max([self.reading.unattributed, *map(_at_most, rivals)]) / 4
-            self._named[key] = tuple(
-                rival for rival in rivals if self.reading.exclusive or _at_most(rival) >= least
-            )
-        return self._named[key]
-
-    @cached_property
-    def _largest(self) -> dict[str, Holding]:
-        largest = sorted(self.reading.holdings, key=_at_most, reverse=True)[: _MOST_NAMED + 1]
-        return {holding.id: holding for holding in largest}
+    def _largest_beside(self, holder: str | None) -> tuple[Holding, ...]:
+        rivals = [rival for rival in self._largest if rival.id != holder][:_MOST_NAMED]
+        least = max([self.reading.unattributed, *map(_at_most, rivals)]) / 4
+        return tuple(one for one in rivals if self.reading.exclusive or _at_most(one) >= least)
 
 
-class Fit(NamedTuple):
+class Fit(Struct):
     """How one request stands on one GPU. With no ``reason``, it fits."""
 
     queue: GpuQueue
@@ -83,7 +76,7 @@ class Fit(NamedTuple):
 class GpuQueue:
     """One GPU, as the requests that have been planned so far leave it."""
 
-    def __init__(self, totals: Totals, waiters: Collection[str]) -> None:
+    def __init__(self, totals: Totals, waiters: Collection[str | None]) -> None:
         """``waiters`` are the ids of the holders that wait for room."""
         self.totals, self.reading, self.gpu = totals, totals.reading, totals.reading.uuid
         self.free = self.reading.free
@@ -125,45 +118,45 @@ class GpuQueue:
 
     def fit(self, request: Request) -> Fit:
         """Return how a request stands behind those that have joined the queue."""
-        reading, kind, holder = self.reading, request.kind, request.holder
-        own = self.totals.by_id.get(holder) if holder else None
-        size = request.sizes[reading.uuid]
-        if own and kind in _BEFORE_CELL:  # A framework uses its cache before it asks the driver.
-            size = max(size - own.cache, 0)
-        has_room_kept = kind not in _BEFORE_CELL and holder in self._kept_for
-        free = self.free + (self._kept_for[holder] if has_room_kept else 0)
+        kind, holder, totals = request.kind, request.holder, self.totals
+        size, free, capacity = request.sizes[self.gpu], self.free, totals.capacity
+        if own := totals.by_id.get(holder):
+            capacity -= own.bytes
+            if kind in _BEFORE_CELL:  # A framework uses its cache before it asks the driver.
+                size = max(size - own.cache, 0)
+        if has_room_kept := holder in self._kept_for and kind not in _BEFORE_CELL:
+            free += self._kept_for[holder]
         # Commands that are started together, and were not told to wait, all run.
-        ignores_commands = kind == "command" and request.timeout is not None
-        if ignores_commands:
+        if ignores_commands := kind == "command" and request.timeout is not None:
             free += self._for_commands
         # Those before it may wait for its holder, which cannot finish while it waits itself.
-        goes_first = has_room_kept or holder in self._awaited or kind == "estimate"
-        shortfall = size - free + (0 if goes_first else self._wanted)
-        room = free if goes_first else min(free, self._slack)
-        is_taken = reading.exclusive and (
-            len(reading.holdings) > (own is not None)
+        if has_room_kept or holder in self._awaited or kind == "estimate":
+            shortfall, is_short = size - free, size > free
+        else:
+            shortfall, is_short = size - free + self._wanted, size > self._slack or size > free
+        is_taken = self.reading.exclusive and (
+            len(self.reading.holdings) > (own is not None)
             or (self._reserved > has_room_kept and not ignores_commands)
         )
 
         reason: Reason | None = None
         holders: tuple[Holding, ...] = ()
-        if kind != "estimate" and size > self.totals.capacity - (own.bytes if own else 0):
+        if size > capacity and kind != "estimate":
             reason = "too_large"
         elif self.restore and kind == "estimate" and self.restore.by_driver:
             reason = "restore"
-        elif size > max(room, 0) or is_taken:
+        elif (is_short and size) or is_taken:
             reason = "busy"
         elif self.restore and kind != "estimate":
             reason = "restore"
         elif request.needs_quiet and ((holders := self._at_work(holder)) or self._expects_work):
             reason = "quiet"
-        if reason and (is_taken or size + self._wanted > reading.free):
-            holders = self.totals.largest_beside(holder)
-        return Fit(self, size, max(shortfall, 0), reason, holders)
+        if reason and (is_taken or size + self._wanted > self.reading.free):
+            holders = totals.largest_beside.get(holder, totals.largest)
+        return Fit(self, size, shortfall if shortfall > 0 else 0, reason, holders)
 
     def join(self, request: Request, fit: Fit, awaits: Iterable[str | None] = ()) -> None:
         """Have later requests leave room for one that waits, but those of whom it waits for."""
-        self._awaited.update(awaits)
         if self.ahead or self.reading.exclusive:
             self._slack = 0
         elif fit.shortfall:
@@ -172,6 +165,8 @@ class GpuQueue:
             self._slack = self.free - fit.size
         for holding in fit.holders:
             self._awaited.add(holding.id)
+        if awaits:
+            self._awaited.update(awaits)
         if fit.size > self._beside_waiters:
             self._awaited.update(self._held_by_waiters)
         self.ahead.append(request)
@@ -193,17 +188,18 @@ def fits_of(request: Request, queues: Mapping[str, GpuQueue]) -> list[Fit]:
     It may go if the first has no ``reason``. The list is empty if a GPU that it needs is unknown.
     """
     fits = [queues[gpu].fit(request) for gpu in request.sizes if gpu in queues]
-    if not request.takes_any_gpu and len(fits) < len(request.sizes):
+    if len(fits) < len(request.sizes) and not request.takes_any_gpu:
         return []
     if len(fits) < 2:
         return fits
     too_large = [fit for fit in fits if fit.reason == "too_large"]
     if too_large and (len(too_large) == len(fits) or not request.takes_any_gpu):
         return too_large
-    if request.takes_any_gpu and (fitting := [fit for fit in fits if not fit.reason]):
+    fitting = [fit for fit in fits if not fit.reason]
+    if fitting and request.takes_any_gpu:
         return [max(fitting, key=_freeness)]
-    possible = (fit for fit in fits if fit.reason != "too_large")
-    return sorted(possible, key=lambda fit: (fit.reason is None, fit.shortfall))
+    blocked = [fit for fit in fits if fit.reason and fit.reason != "too_large"]
+    return sorted(blocked, key=_SHORTFALL) + fitting
 
 
 def as_queued(request: Request, fit: Fit, reason: Reason) -> Queued:

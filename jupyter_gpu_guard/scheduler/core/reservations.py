@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
@@ -62,8 +62,14 @@ def expire(context: Context) -> None:
             end(context, key)
 
 
-def follow_use(context: Context, reservation: Reservation) -> None:
-    """Shrink a reservation by what its holder has taken since."""
+def follow_use(context: Context, gpus: Collection[str]) -> None:
+    """Shrink the reservations on these GPUs by what their holders have taken since."""
+    for reservation in context.state.reservations.values():
+        if reservation.ended_poll is None and any(gpu in gpus for gpu in reservation.granted):
+            _shrink(context, reservation)
+
+
+def _shrink(context: Context, reservation: Reservation) -> None:
     request, unused = reservation.request, {}
     for gpu, size in reservation.granted.items():
         picture = context.picture(gpu)

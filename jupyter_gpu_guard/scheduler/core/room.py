@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from ...model import CONTEXT_BYTES
 from . import evictions
@@ -33,6 +33,8 @@ class RoomMaker:
         self.answered = {
             gpu: min(picture.poll, context.answered_poll(gpu)) for gpu, picture in pictures.items()
         }
+        self._oldest_answer = min(self.answered.values(), default=0)
+        self._has_options = any(picture.has_options for picture in pictures.values())
 
     def make_room(self, entry: Entry, fits: Sequence[Fit]) -> Reason:
         """Evict for a request if that is enough, and return why it waits."""
@@ -42,18 +44,16 @@ class RoomMaker:
         short = [fit for fit in fits if fit.reason == "busy"]
         # Its own report has its options, and the host's RAM.
         own_poll = state.connections[entry.connection].report.poll
-        for fit in short:
-            gpu = fit.queue.gpu
-            if gpu in self._evicting:
+        may_be_unsettled = self._evicting or min(own_poll, self._oldest_answer) < state.poll
+        for fit in short if may_be_unsettled else ():
+            if (gpu := fit.queue.gpu) in self._evicting:
                 return "evicting"
-            needed_poll = max(entry.poll, state.evicted_polls.get(gpu, 0))
-            if own_poll < needed_poll or self.answered[gpu] < needed_poll:
+            if min(own_poll, self.answered[gpu]) < max(entry.poll, state.evicted_polls.get(gpu, 0)):
                 return "reading"
-        for fit in short:
-            if self._evict(entry, fit):
-                return "evicting"
+        if self._has_options and any(self._evict(entry, fit) for fit in short):
+            return "evicting"
         could_be_met = any if request.takes_any_gpu else all
-        if not could_be_met(self._could_be_met(entry, fit) for fit in short):
+        if not could_be_met(map(partial(self._could_be_met, entry), short)):
             if any(self._context.is_answer_due(fit.queue.gpu) for fit in short):
                 return "reading"
             return "stuck" if self._may_park(entry) else "limit"
@@ -94,7 +94,7 @@ class RoomMaker:
             if picture := self._pictures.get(gpu):
                 rest = size - self._beside_stalled[gpu]
                 if also not in self.stalled:
-                    rest += picture.totals.working.get(also or "", 0)
+                    rest += picture.totals.working.get(also, 0)
                 is_short = not self._could_evict(request, gpu, picture, rest)
                 lacking.append(is_short and self._is_settled(gpu))
         return all(lacking) if request.takes_any_gpu else any(lacking)
@@ -138,7 +138,7 @@ class RoomMaker:
     def _could_be_met(self, entry: Entry, fit: Fit, host_bytes: float | None = None) -> bool:
         """Return whether a request would fit a GPU once all work there has ended."""
         holder, gpu, totals = entry.request.holder, fit.queue.gpu, fit.queue.totals
-        working = totals.working_bytes - totals.working.get(holder or "", 0)
+        working = totals.working_bytes - totals.working.get(holder, 0)
         if totals.reading.exclusive:
             return working > 0 or not totals.by_id.keys() - {holder}
         if (rest := fit.size - totals.reading.free - working) <= 0:
@@ -165,7 +165,7 @@ class RoomMaker:
         def is_in_the_way(request: Request) -> bool:
             gpus = {gpu for other in stuck if other is not request for gpu in other.sizes}
             pictures = filter(None, map(context.picture, gpus))
-            held = (picture.totals.working.get(request.holder or "", 0) for picture in pictures)
+            held = (picture.totals.working.get(request.holder, 0) for picture in pictures)
             return any(size > CONTEXT_BYTES for size in held)
 
         return next(filter(is_in_the_way, reversed(stuck)), stuck[-1]).id
@@ -218,5 +218,5 @@ class RoomMaker:
 def _beside(picture: Picture, stalled: Collection[str | None]) -> int:
     """Return what is free on a GPU once all work has ended, but for that of these holders."""
     totals = picture.totals
-    kept = sum(totals.working.get(holder or "", 0) for holder in stalled)
+    kept = sum(totals.working.get(holder, 0) for holder in stalled)
     return totals.reading.free + totals.working_bytes - kept

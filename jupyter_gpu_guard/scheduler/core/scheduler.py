@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
@@ -52,12 +52,9 @@ class Scheduler:
                 reservations.end(context, request_id)
             case Tick():
                 self._expire()
-        is_news = bool(context.changed or context.to_tell)
-        if context.changed:
-            self._plan()
-        if is_news:
-            self._tell_status()
-        if is_news or isinstance(event, Tick):
+        if context.changed or context.to_tell:
+            self._plan_and_tell()
+        elif isinstance(event, Tick):
             uplink.flush(context)
         return context.commands
 
@@ -219,40 +216,28 @@ class Scheduler:
         is_planned = isinstance(entry.reply, Queued) and entry.reply.reason != "reading"
         return is_planned and is_reporting
 
-    def _plan(self) -> None:
-        """Decide for the requests on the GPUs that have changed."""
-        context, state = self._context, self.state
-        gpus, entries = self._linked_to(context.changed)
-        for reservation in state.reservations.values():
-            if reservation.ended_poll is None and not gpus.keys().isdisjoint(reservation.granted):
-                reservations.follow_use(context, reservation)
-        Decisions(context, gpus, entries).make()
-        self._tidy(gpus)
-        context.to_tell |= gpus
-        context.changed = {}
-
-    def _tell_status(self) -> None:
-        context = self._context
-        gpus, context.to_tell = context.to_tell, {}
+    def _plan_and_tell(self) -> None:
+        """Decide for the requests on the GPUs that have changed, and pass the news on."""
+        context, waiting = self._context, self.waiting()
+        if context.changed:
+            gpus = _linked_to(context.changed, waiting)
+            reservations.follow_use(context, gpus)
+            there = [entry for entry in waiting if not gpus.keys().isdisjoint(entry.request.sizes)]
+            Decisions(context, gpus, there).make()
+            waiting = [entry for entry in waiting if isinstance(entry.reply, Queued)]
+            self._tidy(gpus, waiting)
+            context.to_tell |= gpus
         if context.policy.is_shared:
-            statuses.tell_users(context, gpus)
+            statuses.tell_users(context, context.to_tell)
         else:
-            statuses.tell_one_user(context, self.waiting())
+            statuses.tell_one_user(context, waiting)
+        context.changed, context.to_tell = {}, {}
+        uplink.flush(context)
 
-    def _linked_to(self, changed: Collection[str]) -> tuple[dict[str, None], list[Entry]]:
-        """Return the GPUs that have to be planned together, and the requests that wait there."""
-        gpus = dict.fromkeys(changed)
-        waiting = [entry for entry in self.state.entries.values() if entry.is_waiting]
-        links = [entry.request.sizes for entry in waiting if len(entry.request.sizes) > 1]
-        while more := [s for s in links if s.keys() & gpus.keys() and s.keys() - gpus.keys()]:
-            gpus.update((gpu, None) for sizes in more for gpu in sizes)
-        there = [entry for entry in waiting if not gpus.keys().isdisjoint(entry.request.sizes)]
-        return gpus, self._context.in_order(there)
-
-    def _tidy(self, gpus: Collection[str]) -> None:
+    def _tidy(self, gpus: Collection[str], waiting: Sequence[Entry]) -> None:
         """Forget ended reservations that no request can be misled by, and GPUs that are left."""
         context, state = self._context, self.state
-        in_use = {gpu for e in state.entries.values() if e.is_waiting for gpu in e.request.sizes}
+        in_use = {gpu for entry in waiting for gpu in entry.request.sizes}
         for key, reservation in list(state.reservations.items()):
             if (ended := reservation.ended_poll) is not None:
                 pictures = map(context.picture, in_use.intersection(reservation.granted))
@@ -262,3 +247,12 @@ class Scheduler:
         in_use.update(eviction.gpu for eviction in state.evictions.values())
         for gpu in set(gpus).difference(in_use, state.uplink.status.wanted):
             context.forget_gpu(gpu)
+
+
+def _linked_to(changed: Collection[str], waiting: Sequence[Entry]) -> dict[str, None]:
+    """Return the GPUs that have to be planned together, since requests wait for several."""
+    gpus = dict.fromkeys(changed)
+    links = [entry.request.sizes.keys() for entry in waiting if len(entry.request.sizes) > 1]
+    while more := [one for one in links if not (one <= gpus.keys() or one.isdisjoint(gpus))]:
+        gpus.update((gpu, None) for one in more for gpu in one)
+    return gpus
