@@ -15,7 +15,8 @@ from hub.deployment import running_hub
 
 def announce(hub, servers):
     tokens = {role: server.token for role, server in servers.items()}
-    print(json.dumps({"url": hub.url, "names": hub.names, "tokens": tokens}), flush=True)
+    facts = {"url": hub.url, "names": hub.names, "directory": str(hub.directory)}
+    print(json.dumps(facts | {"tokens": tokens}), flush=True)
 
 
 def serve_requests(unix_users):

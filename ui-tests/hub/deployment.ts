@@ -1,5 +1,6 @@
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
+import { cpSync } from 'node:fs';
 import path from 'node:path';
 import { createInterface } from 'node:readline';
 
@@ -12,6 +13,7 @@ type Role = 'owner' | 'asker' | 'bystander' | 'remote' | 'admin';
 
 interface IDeployment {
   url: string;
+  directory: string;
   names: Record<Role, string>;
   tokens: Record<'owner' | 'asker', string>;
 }
@@ -71,7 +73,7 @@ interface IDesk {
 export const test = base.extend<{ hub: Hub; deploymentArgs: string[] }>({
   deploymentArgs: [[], { option: true }],
 
-  hub: async ({ browser, deploymentArgs }, use) => {
+  hub: async ({ browser, deploymentArgs }, use, testInfo) => {
     const python = spawn('python', ['-m', 'hub.for_browser', ...deploymentArgs], {
       cwd: path.join(__dirname, '../../tests'),
       stdio: ['pipe', 'pipe', 'inherit']
@@ -83,7 +85,16 @@ export const test = base.extend<{ hub: Hub; deploymentArgs: string[] }>({
       python.stdin.write(`${line}\n`);
       return answer();
     };
-    await use(new Hub(browser, (await answer()) as IDeployment, tell));
+    const deployment = (await answer()) as IDeployment;
+    await use(new Hub(browser, deployment, tell));
+    if (testInfo.status !== testInfo.expectedStatus) {
+      // The Hub's log, and each user's home with their scheduler's log and recording.
+      for (const name of ['hub.log', 'home']) {
+        cpSync(path.join(deployment.directory, name), testInfo.outputPath(name), {
+          recursive: true
+        });
+      }
+    }
     await Promise.all(browser.contexts().map(context => context.close()));
     python.stdin.end();
     await exited;

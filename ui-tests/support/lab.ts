@@ -12,6 +12,9 @@ declare global {
   }
 }
 
+/** Playwright would otherwise have the page draw 60 frames a second while it waits. */
+const POLLING = { polling: 50 };
+
 /** Code that takes this much GPU memory in a variable. */
 export function allocate(name: string, gib: number | string): string {
   return `${name} = torch.empty(int(${gib} * 2**30), dtype=torch.uint8, device="cuda")`;
@@ -145,7 +148,8 @@ export class Lab {
         }
         return isEnabled;
       },
-      [id, JSON.stringify(args)] as const
+      [id, JSON.stringify(args)] as const,
+      POLLING
     );
   }
 
@@ -198,16 +202,20 @@ export class Lab {
   }
 
   async ready(path: string): Promise<Notebook> {
-    const id = await this._page.waitForFunction(path => {
-      const app: JupyterFrontEnd | undefined = window.jupyterapp;
-      const panel = app?.shell.currentWidget as NotebookPanel | null | undefined;
-      const session = panel?.sessionContext;
-      return (
-        session?.path === path &&
-        session.session?.kernel?.connectionStatus === 'connected' &&
-        panel!.id
-      );
-    }, path);
+    const id = await this._page.waitForFunction(
+      path => {
+        const app: JupyterFrontEnd | undefined = window.jupyterapp;
+        const panel = app?.shell.currentWidget as NotebookPanel | null | undefined;
+        const session = panel?.sessionContext;
+        return (
+          session?.path === path &&
+          session.session?.kernel?.connectionStatus === 'connected' &&
+          panel!.id
+        );
+      },
+      path,
+      POLLING
+    );
     return new Notebook(this._page, (await id.jsonValue()) as string);
   }
 
@@ -233,7 +241,7 @@ export class Lab {
   }
 
   private async _restored(): Promise<void> {
-    await this._page.waitForFunction(() => !!window.jupyterapp);
+    await this._page.waitForFunction(() => !!window.jupyterapp, null, POLLING);
     await this._page.evaluate(() => window.jupyterapp.restored.then(() => undefined));
     await expect(this._page.locator('#jupyterlab-splash')).toHaveCount(0);
   }

@@ -12,8 +12,10 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from ctypes import byref, c_size_t, c_uint64, c_void_p
+from functools import partial
 
 from ...agent.tensors.copier import Copier, Span, host_buffer
 from ...driver.child import command_for
@@ -40,31 +42,29 @@ def _speeds() -> dict[str, float]:
     cuda.use_first_gpu()
     cuda.call("cuMemAlloc_v2", byref(on_gpu), size)
     cuda.call("cuMemHostAlloc", byref(pinned), size, 0)
-    ctypes.memmove(pinned, os.urandom(MIB) * (SIZE // MIB), SIZE)
-    buffers: list[ctypes.c_char] = []
+    noise = os.urandom(MIB)
+    for offset in range(0, SIZE, MIB):
+        ctypes.memmove((pinned.value or 0) + offset, noise, MIB)
 
-    def move(*, to_host: bool) -> None:
-        if to_host:  # A park writes to fresh pages, which takes part of its time.
-            buffers.append(ctypes.c_char.from_buffer(host_buffer(SIZE)))
+    def move(buffer: ctypes.c_char, *, to_host: bool) -> None:
         with Copier([0], keeps_gil=False) as copier:
-            span = Span(0, on_gpu.value, ctypes.addressof(buffers[-1]), SIZE)
-            copier.copy([span], to_host=to_host)
+            copier.copy([Span(0, on_gpu.value, ctypes.addressof(buffer), SIZE)], to_host=to_host)
 
-    return {
-        "pinned_to_gpu": _speed(lambda: cuda.call("cuMemcpyHtoD_v2", on_gpu, pinned, size)),
-        "pinned_to_host": _speed(lambda: cuda.call("cuMemcpyDtoH_v2", pinned, on_gpu, size)),
-        "park": _speed(lambda: move(to_host=True)),
-        "resume": _speed(lambda: move(to_host=False)),
-    }
-
-
-def _speed(copy: Callable[[], None]) -> float:
-    seconds = []
+    seconds = defaultdict(list)
     for _ in range(_ROUNDS):
-        began = time.perf_counter()
-        copy()
-        seconds.append(time.perf_counter() - began)
-    return round(SIZE / GIB / statistics.median(seconds), 1)
+        # A park writes to fresh pages, which takes part of its time.
+        buffer = ctypes.c_char.from_buffer(host_buffer(SIZE))
+        copies = {
+            "pinned_to_gpu": partial(cuda.call, "cuMemcpyHtoD_v2", on_gpu, pinned, size),
+            "pinned_to_host": partial(cuda.call, "cuMemcpyDtoH_v2", pinned, on_gpu, size),
+            "park": partial(move, buffer, to_host=True),
+            "resume": partial(move, buffer, to_host=False),
+        }
+        for name, copy in copies.items():
+            began = time.perf_counter()
+            copy()
+            seconds[name].append(time.perf_counter() - began)
+    return {name: round(SIZE / GIB / statistics.median(one), 1) for name, one in seconds.items()}
 
 
 if __name__ == "__main__":
