@@ -33,7 +33,7 @@ class ModuleSearch:
         return [
             key
             for key, value in namespace.copy().items()
-            if id(value) not in self._seen
+            if id(value) not in self._seen and self._kinds.may_matter(value)
             if type(value) is not FunctionType or _caches_behind(value)
             if type(key) is str and key[:2] != "__"
         ]
@@ -46,10 +46,12 @@ class ModuleSearch:
                 return True
             if identity in seen:
                 continue
-            kind = kinds.of(value)
             # Most of a library is functions, of whose closures only caches are worth the time.
             if type(value) is FunctionType:
-                nearby += _caches_behind(value)
+                if value.__closure__:
+                    nearby += _caches_behind(value)
+                continue
+            kind = kinds.of(value)
             if kind.is_code or (kind.is_class and value is not root):
                 continue
             if kind.reader and kind.buffers(value):
