@@ -4,7 +4,8 @@ import { GIB } from './support/machine';
 
 const UNTIL_DONE = 'import os, time\nwhile not os.path.exists("done"):\n    time.sleep(0.1)';
 
-test.use({ gpus: '4GiB' });
+// Turns may park only half of the host's RAM, so most of the card is taken from the start.
+test.beforeEach(({ machine }) => machine.call('occupy', 7 * GIB));
 
 test('after one click, notebooks take turns with one quiet line each', async ({
   lab,

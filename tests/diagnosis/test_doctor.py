@@ -251,6 +251,17 @@ def test_scarce_ram_and_shared_memory_are_warnings():
     assert [verdict(found) for found in checks] == [("warning", "host_memory")] * 2
 
 
+def test_packages_are_found_in_each_form_and_not_by_what_pip_has_left_behind(install):
+    environment = install(
+        package("jax-cuda12-plugin", "0.9")
+        | {"Old.Style.egg-info/PKG-INFO": "Name: Old.Style\nVersion: 1"}
+        | {"single-2-py3.11.egg-info": "Name: single\nVersion: 2"}
+        | {"emptied-3.dist-info/RECORD": ""}
+    )
+    versions = {name: found.version for name, found in environment.packages.items()}
+    assert versions == {"jax-cuda12-plugin": "0.9", "old-style": "1", "single": "2"}
+
+
 def test_a_library_s_version_has_no_stray_dot(install):
     environment = install({"nvidia/cu13/lib/libcublas.so.13.part": ""})
     assert check("cuBLAS", environment).detail.startswith("Installed: 13 in ~/site/")

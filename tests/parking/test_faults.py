@@ -168,6 +168,7 @@ def test_a_restart_that_fails_is_refused_and_recorded(server):
 
 def test_a_home_directory_that_hangs_does_not_hang_the_server(start_server, simulator):
     server = start_server(simulator)
+    server.state()  # Like Jupyter, it cannot start without its home.
     path = server.home / "data" / "gpu-guard" / "preferences.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     os.mkfifo(path)  # Reading it blocks for good.

@@ -245,7 +245,9 @@ def test_a_helper_keeps_a_commands_room_and_then_ends_by_itself(cli, address_fil
 
 
 @pytest.mark.parametrize(
-    "part", [(Scheduler, "_plan"), (Log, "add_decision"), (storage, "load")], ids=lambda p: p[1]
+    "part",
+    [(Scheduler, "_plan_and_tell"), (Log, "add_decision"), (storage, "load")],
+    ids=lambda p: p[1],
 )
 @on_a_loop
 async def test_nobody_waits_for_schedulers_that_keep_failing(monkeypatch, caplog, part):

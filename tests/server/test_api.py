@@ -111,14 +111,19 @@ def test_no_route_answers_an_anonymous_caller(machine, method, path):
 def test_every_route_asks_the_authorizer(start_server, simulator, tmp_path):
     (tmp_path / "readers.py").write_text(
         "from jupyter_server.auth import Authorizer\n"
-        "class NoGpuGuard(Authorizer):\n"
+        "class ByHeader(Authorizer):\n"
         "    def is_authorized(self, handler, user, action, resource):\n"
-        "        return resource != 'gpu_guard'\n"
+        "        may = handler.request.headers.get('May')\n"
+        "        return resource != 'gpu_guard' or action == may\n"
     )
-    arguments = ["--ServerApp.authorizer_class=readers.NoGpuGuard"]
+    arguments = ["--ServerApp.authorizer_class=readers.ByHeader"]
     server = start_server(simulator, *arguments, env={"PYTHONPATH": str(tmp_path)})
     assert {server.request(method, path).status_code for method, path in OPERATIONS} == {403}
     assert simulator.nvml_calls == 0
+
+    for method, path in OPERATIONS:
+        answer = server.request(method, path, headers={"May": "read"})
+        assert (answer.status_code == 403) == (method != "GET"), (method, path)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +131,9 @@ def test_every_route_asks_the_authorizer(start_server, simulator, tmp_path):
     [
         ("holders/nobody/release", b"{}", 404),
         ("holders/..%2F%00%E2%98%83/end", b"{}", 404),
+        ("holders/%FF/end", b"{}", 404),
+        ("holders/{id}/release/again", b"{}", 404),
+        ("state", b"{}", 405),
         ("holders/{id}/explode", b"{}", 400),
         ("holders/{id}/release", b"not json", 400),
         ("holders/{id}/release", b"\xff\xfe\x00", 400),

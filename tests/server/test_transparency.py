@@ -1,5 +1,6 @@
 """The same ordinary cells, with and without the extension, on each generation of ipykernel."""
 
+import os
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -124,3 +125,16 @@ def test_a_kernel_behaves_as_it_does_without_the_extension(servers, version, tur
 
     assert seen == expected.result()
     assert [cell[0] for cell in seen].count("error") == 4
+
+
+def test_kernels_and_terminals_start_though_the_guard_cannot_be_loaded(
+    start_server, simulator, tmp_path
+):
+    (tmp_path / "msgspec.py").write_text("raise ImportError('a broken install')")
+    paths = os.pathsep.join([str(tmp_path), simulator.environment()["PYTHONPATH"]])
+    server = start_server(simulator, env={"PYTHONPATH": paths})
+
+    assert server.notebook("A.ipynb").value("1 + 1") == 2
+    assert server.jupyter("POST", "terminals")["name"] == "1"
+    assert server.request("GET", "state").status_code == 500
+    assert "a broken install" in server.log

@@ -7,7 +7,7 @@ import { createInterface } from 'node:readline';
 import { type Browser, expect, type Page, test as base } from '@playwright/test';
 
 import { Lab, type Notebook } from '../support/lab';
-import { notebookOf } from '../support/server';
+import { notebookOf, writePageConfig } from '../support/server';
 
 type Role = 'owner' | 'asker' | 'bystander' | 'remote' | 'admin';
 
@@ -86,6 +86,7 @@ export const test = base.extend<{ hub: Hub; deploymentArgs: string[] }>({
       return answer();
     };
     const deployment = (await answer()) as IDeployment;
+    writePageConfig(path.join(deployment.directory, 'config'));
     await use(new Hub(browser, deployment, tell));
     if (testInfo.status !== testInfo.expectedStatus) {
       // The Hub's log, and each user's home with their scheduler's log and recording.

@@ -29,6 +29,18 @@ const UNUSED_EXTENSIONS = [
   'jupyterlab_pygments'
 ];
 
+/** Spare the pages of the servers with this configuration the work that no test looks at. */
+export function writePageConfig(configDirectory: string, allExtensions = false): void {
+  const unused = allExtensions ? [] : UNUSED_EXTENSIONS;
+  const config = {
+    buildCheck: false, // It runs Yarn.
+    disabledExtensions: Object.fromEntries(unused.map(name => [name, true]))
+  };
+  const folder = path.join(configDirectory, 'labconfig');
+  mkdirSync(folder, { recursive: true });
+  writeFileSync(path.join(folder, 'page_config.json'), JSON.stringify(config));
+}
+
 /** Jupyter can hang on its way out, on a thread that a request for a file has left behind. */
 export async function terminate(server: ChildProcess, exited: Promise<unknown>): Promise<void> {
   server.kill();
@@ -139,15 +151,7 @@ export class Server {
 
   /** Spare the page work that no test looks at. */
   configurePage(allExtensions: boolean): void {
-    const unused = allExtensions ? [] : UNUSED_EXTENSIONS;
-    const config = {
-      buildCheck: false, // It runs Yarn.
-      disabledExtensions: Object.fromEntries(unused.map(name => [name, true]))
-    };
-    writeFileSync(
-      path.join(this._folder('config/labconfig'), 'page_config.json'),
-      JSON.stringify(config)
-    );
+    writePageConfig(this._folder('config'), allExtensions);
     this.writeSettings('@jupyterlab/apputils-extension/notification', { fetchNews: 'false' });
     this.writeSettings('@jupyterlab/codemirror-extension/plugin', {
       defaultConfig: { cursorBlinkRate: 0 }
