@@ -1,4 +1,4 @@
-"""Lists the TCP sockets that listen, by asking Linux as ``ss`` does.
+"""Lists the TCP ports that are listened on, by asking Linux as ``ss`` does.
 
 psutil reads /proc/net/tcp, for which Linux goes through every connection of the machine. That takes
 10 ms where there are none, and far longer on a JupyterHub's node.
@@ -10,30 +10,20 @@ import socket
 import struct
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
 
 # From sock_diag(7).
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DONE, _DUMP_REQUEST, _ONLY_LISTENING = 4, 20, 3, 0x301, 1 << 10
 _HEADER, _QUESTION = struct.Struct("=IHH8x"), struct.Struct("=BB2xI48x")
-_ANSWER = struct.Struct("=4x2s2x16s40xII")
-_ADDRESS_BYTES = {socket.AF_INET: 4, socket.AF_INET6: 16}
+_ANSWER = struct.Struct("=4x2s62xI")
 
 
-class ListeningSocket(NamedTuple):
-    """A socket of this network namespace, so never one within a container."""
+def listening_ports() -> dict[int, int]:
+    """Return the ports of this network namespace, by the inodes of their sockets.
 
-    host: str
-    port: int
-    uid: int
-    inode: int
-
-
-def listening_sockets() -> Iterator[ListeningSocket]:
-    """Yield them all. Raise ``OSError`` where the system cannot say, as off Linux or in gVisor."""
-    for family, length in _ADDRESS_BYTES.items():
-        for port, address, uid, inode in map(_ANSWER.unpack_from, _answers(family)):
-            host = socket.inet_ntop(family, address[:length])
-            yield ListeningSocket(host, int.from_bytes(port, "big"), uid, inode)
+    It raises ``OSError`` where the system cannot say, as off Linux or in gVisor.
+    """
+    answers = (*_answers(socket.AF_INET), *_answers(socket.AF_INET6))
+    return {inode: int.from_bytes(port, "big") for port, inode in map(_ANSWER.unpack_from, answers)}
 
 
 def _answers(family: int) -> Iterator[bytes]:

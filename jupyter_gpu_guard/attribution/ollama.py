@@ -10,15 +10,18 @@ import ipaddress
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
-from .listening import listening_sockets
 from .processes import Process
 from .programs import OLLAMA
 
 #: A host and a port.
 Address = tuple[str, int]
+
+_LISTENING = "0A"
+_WORD_BYTES = 4
 
 
 def ollama_of(process: Process) -> Process | None:
@@ -62,7 +65,22 @@ def _of_account(server: psutil.Process) -> Iterator[Address]:
             other = psutil.Process(pid)
             if other.uids().effective == account and other.status() != psutil.STATUS_ZOMBIE:
                 return
-    yield from ((one.host, one.port) for one in listening_sockets() if one.uid == account)
+    # These tables are of our own network namespace, so a container's ports are not in them.
+    for table in filter(Path.exists, (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))):
+        for line in table.read_text().splitlines()[1:]:
+            _, local, _, state, _, _, _, uid, *_ = line.split()
+            if state == _LISTENING and int(uid) == account:
+                host, port = local.split(":")
+                yield _decode_host(host), int(port, 16)
+
+
+def _decode_host(text: str) -> str:
+    """Return an address from /proc/net, which has it as words in the machine's byte order."""
+    digits = 2 * _WORD_BYTES
+    words = (int(text[start : start + digits], 16) for start in range(0, len(text), digits))
+    return str(
+        ipaddress.ip_address(b"".join(w.to_bytes(_WORD_BYTES, sys.byteorder) for w in words))
+    )
 
 
 def _as_loopback(host: str) -> str | None:

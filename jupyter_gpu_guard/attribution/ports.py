@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from .listening import listening_sockets
+from .listening import listening_ports
 from .processes import Process
 
 _SCAN_EVERY_SECONDS = 30
@@ -55,7 +55,7 @@ def _listens_on_more(members: Sequence[Process], own_ports: int) -> bool:
 
 def _ports_of(process: psutil.Process) -> list[int]:
     try:
-        ports = {f"socket:[{one.inode}]": one.port for one in listening_sockets()}
+        ports = {f"socket:[{inode}]": port for inode, port in listening_ports().items()}
         return [ports[target] for target in _open_files(process.pid) if target in ports]
     except OSError:  # psutil is slower, but works on any system and says what is wrong.
         connections = process.net_connections("tcp")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jupyter_server.serverapp import ServerApp
@@ -28,8 +27,6 @@ class Extension:
     def __init__(self, server: ServerApp, settings: GpuGuardSettings, log: logging.Logger) -> None:
         assert server.event_logger
         self._events = server.event_logger
-        for schema in Path(__file__).with_name("events").glob("*.yaml"):
-            self._events.register_event_schema(schema)
         self._kernels = ServerKernels(server)
         self._hub: HubClient | None = None
         if settings.hub_service_url:

@@ -18,7 +18,7 @@ class GuardHandler(APIHandler):
 
     auth_resource = "gpu_guard"
 
-    def initialize(self, load: Callable[[], Extension]) -> None:
+    def initialize(self, load: Callable[[], Extension | None]) -> None:
         self._load = load
 
     @web.authenticated
@@ -35,6 +35,8 @@ class GuardHandler(APIHandler):
     patch = delete = post
 
     async def _answer(self) -> None:
-        status, body = await self._load().answer(self.request, self.current_user.username)
+        if (extension := self._load()) is None:
+            raise web.HTTPError(404, "GPU Guard could not be loaded. The server's log says why.")
+        status, body = await extension.answer(self.request, self.current_user.username)
         self.set_status(status)
         self.finish(body)

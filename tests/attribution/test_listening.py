@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from jupyter_gpu_guard.attribution import ports
-from jupyter_gpu_guard.attribution.listening import listening_sockets
+from jupyter_gpu_guard.attribution.listening import listening_ports
 from jupyter_gpu_guard.attribution.processes import ProcessTable
 
 
@@ -19,13 +19,11 @@ def test_all_that_listen_are_listed_however_many():
             sockets.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(400)
         ]
         client = sockets.enter_context(socket.create_connection(servers[0].getsockname()))
-        inodes = {os.fstat(one.fileno()).st_ino for one in (*servers, client)}
 
-        ours = [one for one in listening_sockets() if one.inode in inodes]
+        listed = listening_ports()
 
-        expected = {server.getsockname() for server in servers}
-        assert {(one.host, one.port) for one in ours} == expected
-        assert {one.uid for one in ours} == {os.geteuid()}
+        found = [listed.get(os.fstat(one.fileno()).st_ino) for one in (client, *servers)]
+        assert found == [None, *(server.getsockname()[1] for server in servers)]
 
 
 @pytest.mark.parametrize("has_sock_diag", [True, False], ids=["Linux", "gVisor"])

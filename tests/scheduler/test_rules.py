@@ -264,3 +264,12 @@ def test_the_log_says_who_asked_for_how_much_what_came_of_it_and_why(world):
         "new.ipynb needs 10 GiB on GPU 0. Parking old.ipynb to make room.",
         "new.ipynb got 10 GiB on GPU 0. GPU Guard parked old.ipynb for it.",
     ]
+
+
+def test_of_equal_holders_the_first_are_named_and_may_go_ahead(world):
+    holders = [world.kernel(name, 4, "busy") for name in "abcde"]
+
+    waiting = world.kernel("x").ask(8)
+
+    assert [holding.label for holding in waiting.reply.holders] == ["a", "b", "c"]
+    assert holders[0].ask(2).outcome == ("Grant", None)

@@ -133,6 +133,7 @@ def test_every_route_asks_the_authorizer(start_server, simulator, tmp_path):
         ("holders/..%2F%00%E2%98%83/end", b"{}", 404),
         ("holders/%FF/end", b"{}", 404),
         ("holders/{id}/release/again", b"{}", 404),
+        (f"other/{API}holders/{{id}}/release", b"{}", 404),
         ("state", b"{}", 405),
         ("holders/{id}/explode", b"{}", 400),
         ("holders/{id}/release", b"not json", 400),

@@ -4,8 +4,10 @@ import os
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
+import websocket
 from machines.story import install_kernel
 from support.cells import CONTEXT, hold
 from support.kernel import python_with, with_debugger
@@ -136,5 +138,24 @@ def test_kernels_and_terminals_start_though_the_guard_cannot_be_loaded(
 
     assert server.notebook("A.ipynb").value("1 + 1") == 2
     assert server.jupyter("POST", "terminals")["name"] == "1"
-    assert server.request("GET", "state").status_code == 500
-    assert "a broken install" in server.log
+    assert server.request("GET", "state").status_code == 404
+    assert server.log.count("ImportError: a broken install") == 1
+
+
+def test_a_page_that_connects_before_the_guard_is_loaded_gets_its_events(
+    start_server, simulator, tmp_path
+):
+    (tmp_path / "slow.py").write_text(f"""
+import os, sys, time
+class Slow:
+    def find_spec(self, name, *_):
+        while name == "jupyter_gpu_guard.guard" and not os.path.exists({str(tmp_path / "go")!r}):
+            time.sleep(0.02)
+sys.meta_path.insert(0, Slow())""")
+    server = start_server(simulator, f"--config={tmp_path / 'slow.py'}")
+    url = f"ws{server.url[4:]}api/events/subscribe?token={server.token}"
+
+    with closing(websocket.create_connection(url, timeout=60)) as events:
+        (tmp_path / "go").touch()
+        server.notebook("A.ipynb").change(pinned=True)
+        assert any("jupyter-gpu-guard:kernel" in event for event in events)

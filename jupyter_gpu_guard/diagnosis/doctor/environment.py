@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.metadata import Distribution
+from importlib.metadata import Distribution, distributions
 from pathlib import Path
 
 import psutil
@@ -75,14 +75,9 @@ class Environment:
     @cached_property
     def packages(self) -> dict[str, Distribution]:
         """The packages by canonical name. As for an import, the first on the path wins."""
-        # The names are taken from the paths, since to parse hundreds of files would take long.
-        directories = filter(os.path.isdir, reversed(self.sys_path))
-        paths = (path for directory in directories for path in Path(directory).glob("*.*-info"))
-        return {
-            canonicalize_name(path.stem.partition("-")[0]): Distribution.at(path)
-            for path in paths
-            if any(map(os.path.isfile, (path / "METADATA", path / "PKG-INFO", path)))
-        }
+        found = reversed(list(distributions(path=list(self.sys_path))))
+        parsed = ((dist.metadata, dist) for dist in found)  # Each access would parse it again.
+        return {canonicalize_name(data["Name"]): dist for data, dist in parsed if "Name" in data}
 
     def find(self, relative: str) -> Path | None:
         """Return the first file or directory of this name on the import path."""

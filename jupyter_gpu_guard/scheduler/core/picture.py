@@ -36,7 +36,7 @@ class Candidates:
         self._most: dict[str | None, int] = {}
         for _, holdings in offered:
             for holding in holdings:
-                most = 0
+                most = 0  # A call of max() for each holder would take twice as long.
                 for option in holding.options:
                     most = option.frees if option.frees > most else most
                 self._most[holding.id] = most

@@ -36,17 +36,14 @@ class Totals:
             h.id: h.bytes + h.hidden for h in holdings if h.state in ("busy", "unknown")
         }
         self.working_bytes = sum(self.working.values())
-        by_size = sorted(holdings, key=_BYTES)
-        self._sizes: list[int] = list(map(_BYTES, by_size))
+        self._sizes = sorted([holding.bytes for holding in holdings])
         #: The free memory if every holder left.
         self.capacity = reading.free + reading.unattributed + sum(self._sizes)
-        rivals = {*by_size[-_MOST_NAMED - 1 :], *filter(_HIDDEN, holdings)}
-        self._largest = sorted(rivals, key=lambda h: (-_at_most(h), h.id))[: _MOST_NAMED + 1]
-        #: The holders that are worth naming to one that waits, and to those of them that do.
-        self.largest = self._largest_beside(None)
-        self.largest_beside: dict[str | None, tuple[Holding, ...]] = {
-            holding.id: self._largest_beside(holding.id) for holding in self.largest
-        }
+        size = _at_most if any(map(_HIDDEN, holdings)) else _BYTES  # The second is much faster.
+        largest = sorted(holdings, key=size, reverse=True)[: _MOST_NAMED + 1]
+        self.largest = {holding.id: holding for holding in largest}
+        #: Those that are worth naming to one that waits, unless it is among the largest itself.
+        self.named = self.named_to(None)
 
     def surplus(self, shortfall: int) -> int:
         """Return how much more than that comes free, at least, whichever holders leave for it."""
@@ -57,8 +54,9 @@ class Totals:
             return 0
         return max(self._sizes[index] - CONTEXT_BYTES - shortfall, 0)
 
-    def _largest_beside(self, holder: str | None) -> tuple[Holding, ...]:
-        rivals = [rival for rival in self._largest if rival.id != holder][:_MOST_NAMED]
+    def named_to(self, holder: str | None) -> tuple[Holding, ...]:
+        """Return the holders that are worth naming to this one while it waits."""
+        rivals = [rival for rival in self.largest.values() if rival.id != holder][:_MOST_NAMED]
         least = max([self.reading.unattributed, *map(_at_most, rivals)]) / 4
         return tuple(one for one in rivals if self.reading.exclusive or _at_most(one) >= least)
 
@@ -145,14 +143,14 @@ class GpuQueue:
             reason = "too_large"
         elif self.restore and kind == "estimate" and self.restore.by_driver:
             reason = "restore"
-        elif (is_short and size) or is_taken:
+        elif (is_short and size > 0) or is_taken:
             reason = "busy"
         elif self.restore and kind != "estimate":
             reason = "restore"
         elif request.needs_quiet and ((holders := self._at_work(holder)) or self._expects_work):
             reason = "quiet"
         if reason and (is_taken or size + self._wanted > self.reading.free):
-            holders = totals.largest_beside.get(holder, totals.largest)
+            holders = totals.named_to(holder) if holder in totals.largest else totals.named
         return Fit(self, size, shortfall if shortfall > 0 else 0, reason, holders)
 
     def join(self, request: Request, fit: Fit, awaits: Iterable[str | None] = ()) -> None:
@@ -199,7 +197,7 @@ def fits_of(request: Request, queues: Mapping[str, GpuQueue]) -> list[Fit]:
     if fitting and request.takes_any_gpu:
         return [max(fitting, key=_freeness)]
     blocked = [fit for fit in fits if fit.reason and fit.reason != "too_large"]
-    return sorted(blocked, key=_SHORTFALL) + fitting
+    return sorted(blocked, key=_SHORTFALL) + sorted(fitting, key=_SHORTFALL)
 
 
 def as_queued(request: Request, fit: Fit, reason: Reason) -> Queued:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 from ...model import CONTEXT_BYTES
 from . import evictions
@@ -44,16 +44,13 @@ class RoomMaker:
         short = [fit for fit in fits if fit.reason == "busy"]
         # Its own report has its options, and the host's RAM.
         own_poll = state.connections[entry.connection].report.poll
-        may_be_unsettled = self._evicting or min(own_poll, self._oldest_answer) < state.poll
-        for fit in short if may_be_unsettled else ():
-            if (gpu := fit.queue.gpu) in self._evicting:
-                return "evicting"
-            if min(own_poll, self.answered[gpu]) < max(entry.poll, state.evicted_polls.get(gpu, 0)):
-                return "reading"
+        is_settled = not self._evicting and min(own_poll, self._oldest_answer) == state.poll
+        if not is_settled and (reason := self._why_unsettled(entry, short, own_poll)):
+            return reason
         if self._has_options and any(self._evict(entry, fit) for fit in short):
             return "evicting"
         could_be_met = any if request.takes_any_gpu else all
-        if not could_be_met(map(partial(self._could_be_met, entry), short)):
+        if not could_be_met(self._could_be_met(entry, fit) for fit in short):
             if any(self._context.is_answer_due(fit.queue.gpu) for fit in short):
                 return "reading"
             return "stuck" if self._may_park(entry) else "limit"
@@ -109,6 +106,16 @@ class RoomMaker:
             choices = shared.most_of(shared.most(None), set(), self._host_bytes(entry, gpu))
             self._evictable[key] = sum(choice.option.frees for choice in choices)
         return size <= self._evictable[key]
+
+    def _why_unsettled(self, entry: Entry, fits: Sequence[Fit], own_poll: int) -> Reason | None:
+        """Return what has to pass on those GPUs before anybody is evicted or denied."""
+        for gpu in (fit.queue.gpu for fit in fits):
+            if gpu in self._evicting:
+                return "evicting"
+            needed_poll = max(entry.poll, self._context.state.evicted_polls.get(gpu, 0))
+            if min(own_poll, self.answered[gpu]) < needed_poll:
+                return "reading"
+        return None
 
     def _is_settled(self, gpu: str) -> bool:
         is_read = self.answered[gpu] >= self._context.state.polls.get(gpu, 0)

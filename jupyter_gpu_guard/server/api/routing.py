@@ -64,7 +64,7 @@ async def answer(
     routes: Iterable[Route], guard: Guard, request: HTTPServerRequest, user: str
 ) -> tuple[int, str | bytes]:
     """Return the status and the JSON with which to answer a request."""
-    path = request.path.rpartition(f"{API_ROOT}/")[2]
+    path = request.path.partition(f"{API_ROOT}/")[2]
     by_method = {route.method.upper(): route for route in routes if route.pattern.fullmatch(path)}
     if not by_method:
         return 404, to_json(Error("There is no such route."))
