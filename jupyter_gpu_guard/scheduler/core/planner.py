@@ -36,12 +36,13 @@ class Totals:
             h.id: h.bytes + h.hidden for h in holdings if h.state in ("busy", "unknown")
         }
         self.working_bytes = sum(self.working.values())
-        self._sizes = sorted([holding.bytes for holding in holdings])
+        by_size = sorted(holdings, key=_BYTES, reverse=True)
+        self._sizes = [holding.bytes for holding in reversed(by_size)]
         #: The free memory if every holder left.
         self.capacity = reading.free + reading.unattributed + sum(self._sizes)
-        size = _at_most if any(map(_HIDDEN, holdings)) else _BYTES  # The second is much faster.
-        largest = sorted(holdings, key=size, reverse=True)[: _MOST_NAMED + 1]
-        self.largest = {holding.id: holding for holding in largest}
+        if any(map(_HIDDEN, holdings)):
+            by_size = sorted(holdings, key=_at_most, reverse=True)
+        self.largest = {holding.id: holding for holding in by_size[: _MOST_NAMED + 1]}
         #: Those that are worth naming to one that waits, unless it is among the largest itself.
         self.named = self.named_to(None)
 
