@@ -35,7 +35,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys(_paths)))
 Simulator.frameworks += (Path(__file__).parent / "support" / "frameworks",)
 
 #: The directories whose files are longest, or mostly wait. Run last, they would leave a core idle.
-_RUN_FIRST = ("turns", "hub", "gpu", "outside", "parking", "cli", "machines", "server", "idle")
+_RUN_FIRST = ("turns", "hub", "outside", "parking", "gpu", "cli", "idle", "scheduler", "machines")
 
 
 def _place_in_run(item):

@@ -38,6 +38,7 @@ class Notebook:
             f"{url}?session_id={self._client}",
             header=[f"Authorization: token {self.server.token}"],
             timeout=120,
+            skip_utf8_validation=True,  # It is done in Python, and json.loads does it again.
         )
 
     def close_tab(self):

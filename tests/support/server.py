@@ -76,7 +76,7 @@ class Server(Client):
                 stderr=log,
             )
         try:
-            self.url = eventually(self._announced_url, interval=0.05)
+            self.url = eventually(self._announced_url, interval=0.1)
             eventually(self._answers, interval=0.03)
         except BaseException:
             self.stop()

@@ -1,9 +1,11 @@
 """A day of real work on one server. ``tests/hub/test_turns.py`` has it among a Hub's users."""
 
+import pytest
 from support.day import CARD_BYTES, Day
 from support.turns import leave_free, turns_taken
 
 
+@pytest.mark.timeout(400)  # It is the work of twenty tests.
 def test_a_day_of_work(server):
     leave_free(server.simulator, CARD_BYTES)
     Day([server], seed=4).live_through()
