@@ -6,7 +6,6 @@ import json
 import os
 import secrets
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -135,7 +134,6 @@ class SharedServer(Server):
         self.close()
         self.simulator.recover()
         self.simulator.vacate()
-        self._kill_kernels()
         self.end_kernels()
         for terminal in self.jupyter("GET", "terminals"):
             self.jupyter("DELETE", f"terminals/{terminal['name']}")
@@ -148,13 +146,6 @@ class SharedServer(Server):
         for path in self.root.iterdir():
             path.unlink()
         self._logged, self._journaled = len(super().log), super().journal()
-
-    def _kill_kernels(self):
-        """An orderly exit takes a fifth of a short test's CPU time, and a second of waiting."""
-        for child in psutil.Process(self.process.pid).children():
-            with contextlib.suppress(psutil.Error, ProcessLookupError):
-                if "ipykernel_launcher" in child.cmdline():
-                    os.killpg(child.pid, signal.SIGKILL)
 
     def _is_empty(self):
         state = self.state()
