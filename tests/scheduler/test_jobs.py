@@ -221,6 +221,35 @@ def test_a_reservation_that_has_proved_too_small_holds_nobody_back(world):
     assert evaluation.outcome == GRANTED
 
 
+def test_the_oldest_goes_on_when_a_program_has_taken_part_of_the_room_kept_for_two(world):
+    older, younger = job(world, "older", 4), job(world, "younger", 4)
+    older.ask(6, "peak")
+    younger.ask(6, "peak")
+    world.kernel("intruder", 10, pinned=True)
+    last, first = younger.ask(4, "allocation"), older.ask(4, "allocation")
+    assert (first.outcome, last.outcome[0]) == (GRANTED, "Queued")
+
+
+def test_two_cells_do_not_each_sit_on_room_of_the_gpu_that_the_other_waits_for(world):
+    older, younger = job(world, "older"), job(world, "younger")
+    older.ask(20, "peak")
+    younger.ask(20, "peak", gpus=[GPUS[1]])
+    first, second = older.ask(8, "allocation", gpus=[GPUS[1]]), younger.ask(8, "allocation")
+    world.wait(1)
+    assert GRANTED in (first.outcome, second.outcome)
+
+
+@pytest.mark.parametrize(("gib", "kind"), [(0, "growth"), (1, "allocation")])
+def test_a_job_is_not_kept_behind_its_users_older_one_while_another_users_waits_too(gib, kind):
+    world = World(hub=True)
+    older = job(world, "older", 8)
+    younger = world.kernel("younger", 2, "busy", guard=older.guard)
+    others = job(world, "another user's", 13)
+    others.ask(3, "allocation")
+    older.ask(3, "allocation")
+    assert younger.ask(gib, kind, is_under_way=True).outcome == GRANTED
+
+
 @pytest.mark.parametrize(("on_second_gpu", "outcome"), [("trainer", "Queued"), ("older", "Deny")])
 def test_a_deadlock_across_gpus_is_told_from_a_wait_behind_work(world, on_second_gpu, outcome):
     older, younger = job(world, "older", 12), job(world, "younger", 10)

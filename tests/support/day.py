@@ -4,7 +4,7 @@ import itertools
 import random
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 from jupyter_gpu_guard.kernels.cells import BETWEEN_CELLS_SECONDS
 from jupyter_gpu_guard.units import GIB
@@ -14,6 +14,8 @@ from .turns import ready
 from .waiting import eventually
 
 NOTEBOOKS, CELLS_EACH = 5, 40
+#: A day takes as long as the machine needs. It fails if no cell at all ends for this long.
+STANDSTILL_SECONDS = 90
 CARD_BYTES = NOTEBOOKS * CONTEXT + 3 * GIB
 
 SET_UP = """import time, torch
@@ -53,9 +55,23 @@ class Day:
         pool = ThreadPoolExecutor(NOTEBOOKS)
         try:
             for part in (Person.open_notebook, Person.first_run, Person.work_on):
-                list(pool.map(part, self.people))
+                self._follow([pool.submit(part, person) for person in self.people])
         finally:
             pool.shutdown(wait=False)  # A cell that hangs ends only with its kernel.
+
+    def _follow(self, running):
+        while running:
+            before = self._cells_ended()
+            done, running = wait(running, STANDSTILL_SECONDS, FIRST_EXCEPTION)
+            for part in done:
+                part.result()
+            assert done or self._cells_ended() > before, self._waits()
+
+    def _cells_ended(self):
+        return sum(len(person.ran) for person in self.people)
+
+    def _waits(self):
+        return "\n".join(f"{one.name}: {one.notebook.info()['wait']}" for one in self.working)
 
 
 class Person:

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from . import growth, replies, reservations, uplink
 from .context import Context
-from .messages import HOPELESS, PASSING, Grant, Queued, Reason, Sizes
-from .planner import KEPT_KINDS, Fit, GpuQueue, as_queued, fits_of
+from .messages import HOPELESS, PASSING, Grant, Queued, Reason, Request, Sizes
+from .planner import Fit, GpuQueue, as_queued, fits_of, reserve_all
 from .room import RoomMaker
 from .state import Entry
 
@@ -25,23 +25,22 @@ class Decisions:
     def __init__(self, context: Context, gpus: Collection[str], entries: Sequence[Entry]) -> None:
         self._context, self._entries, state = context, entries, context.state
         self._pictures = {gpu: picture for gpu in gpus if (picture := context.picture(gpu))}
-        self._queues: dict[str, GpuQueue] = {}
         waiting = [entry.request for entry in entries if entry.request.has_place]
         ready = [request.holder for request in waiting if request.ready and request.holder]
         allocations = [request for request in waiting if request.kind == "allocation"]
-        for gpu, picture in self._pictures.items():
-            queue = self._queues[gpu] = GpuQueue(picture.totals, ready)
-            wanted = {one.holder: one.sizes.get(gpu, 0) for one in allocations if one.holder}
-            for request, size in reservations.counted_on(context, gpu, picture):
-                # Room that has proved too little for its cell may be what another needs to end.
-                if request.kind not in KEPT_KINDS or wanted.get(request.holder or "", 0) <= size:
-                    queue.reserve(request, size)
+        self._queues = {gpu: GpuQueue(one.totals, ready) for gpu, one in self._pictures.items()}
+        reserved = (
+            (self._queues[gpu], request, size)
+            for gpu, picture in self._pictures.items()
+            for request, size in reservations.counted_on(context, gpu, picture)
+        )
+        reserve_all(reserved, allocations)
         room = self._room = RoomMaker(context, self._pictures, waiting)
         #: By GPU, the latest poll whose reading is believed. The first of a Hub's users may lie.
         self._read = {gpu: picture.poll for gpu, picture in self._pictures.items()}
         self._read = room.answered if context.policy.is_shared else self._read
         self._oldest_read = min(self._read.values(), default=0)
-        blocked = {request.holder for request in allocations if room.needs_stalled(request)}
+        blocked = {request.holder for request in allocations if self._lets_jobs_pass(request)}
         self._growers = growth.Growers(state.entries.values(), blocked)
         self._waiting_to_grow: Counter[str] = Counter()
         # Where nobody takes turns, people make room, and do so for the first in the queue.
@@ -100,7 +99,7 @@ class Decisions:
         ahead = self._queues[gpu].ahead if gpu in self._queues else []
         others = (other for other in ahead if other.holder != request.holder)
         # A request that needs this job to end also holds back all that come after it.
-        earlier = takewhile(lambda other: not self._room.needs_stalled(other), others)
+        earlier = takewhile(lambda other: not self._lets_jobs_pass(other), others)
         place = len(ahead) + self._waiting_to_grow[gpu] + 1
         if other := self._growers.before(entry) or next(earlier, None):
             entry.poll = entry.poll or context.poll(request.sizes)
@@ -157,11 +156,20 @@ class Decisions:
         replies.queue(context, entry, queued)
         is_skipped = queued.reason in (HOPELESS if self._skips_hopeless else ("too_large",))
         if fits and request.ready and request.has_place and entry.is_waiting and not is_skipped:
-            awaits = room.stalled if room.stalled and room.needs_stalled(request) else ()
+            awaits = room.stalled if room.stalled and self._lets_jobs_pass(request) else ()
             for fit in fits:
                 fit.queue.join(request, fit, awaits)
             if self._growers.entries and queued.reason not in PASSING:
                 self._stop_growth_after(entry)
+
+    def _lets_jobs_pass(self, request: Request, also: str | None = None) -> bool:
+        """Return whether a request that waits must not hold back the jobs that are under way.
+
+        It may need them to end. On a Hub, only the Hub's scheduler knows which of other users' jobs
+        wait too, so holding them back is left to it.
+        """
+        is_left_to_hub = uplink.is_queued_there(self._context, request)
+        return is_left_to_hub or self._room.needs_stalled(request, also)
 
     def _grant(self, entry: Entry, sizes: Sizes) -> None:
         replies.grant(self._context, entry, sizes)
@@ -181,7 +189,7 @@ class Decisions:
         waiting = [] if request.granted else [other for queue in queues for other in queue.ahead]
         for younger in self._growers.after(entry):
             holder = younger.request.holder
-            if not any(self._room.needs_stalled(other, holder) for other in waiting):
+            if not any(self._lets_jobs_pass(other, holder) for other in waiting):
                 reservations.end(self._context, younger.request.id)
                 self._growers.entries.remove(younger)
 

@@ -20,7 +20,7 @@ from .messages import Holding, Queued, Reading, Reason, Request
 _MOST_NAMED = 3
 _BYTES, _HIDDEN, _SHORTFALL = map(attrgetter, ("bytes", "hidden", "shortfall"))
 #: Their room is for all that their holder allocates, and so for its later requests too.
-KEPT_KINDS = ("cell", "peak", "notebook", "command")
+_KEPT_KINDS = ("cell", "peak", "notebook", "command")
 #: They are for a cell that has yet to start.
 _BEFORE_CELL = ("cell", "peak")
 
@@ -104,7 +104,7 @@ class GpuQueue:
             self.restore = request
         elif request.kind == "command":
             self._for_commands += size
-        if request.kind in KEPT_KINDS and request.holder:
+        if request.kind in _KEPT_KINDS and request.holder:
             self._kept_for[request.holder] = size
 
     def room_for(self, holder: str | None) -> int:
@@ -179,6 +179,29 @@ class GpuQueue:
             if holding.state == "busy" and not holding.is_other_user
             if holding.id != beside and holding.id not in self._held_by_waiters
         )
+
+
+def reserve_all(
+    reserved: Iterable[tuple[GpuQueue, Request, int]], allocations: Iterable[Request]
+) -> None:
+    """Take reservations off their GPUs' free memory. ``allocations`` are those that wait, in order.
+
+    A cell that waits in an allocation keeps its room only if that lets it go on. Otherwise it would
+    sit on what another cell needs to end. The room may have proved too little, or it may be gone:
+    taken by a program that does not ask, or granted twice while a Hub was silent.
+    """
+    waiters = {allocation.holder: allocation for allocation in allocations if allocation.holder}
+    kept: dict[str, list[tuple[GpuQueue, Request, int]]] = {}
+    for queue, request, size in reserved:
+        if request.kind in _KEPT_KINDS and request.holder and request.holder in waiters:
+            kept.setdefault(request.holder, []).append((queue, request, size))
+        else:
+            queue.reserve(request, size)
+    for holder, allocation in waiters.items():
+        left = [(q, one, min(size, max(q.free, 0))) for q, one, size in kept.get(holder, ())]
+        if any(size >= allocation.sizes.get(queue.gpu, math.inf) for queue, _, size in left):
+            for queue, request, size in left:
+                queue.reserve(request, size)
 
 
 def fits_of(request: Request, queues: Mapping[str, GpuQueue]) -> list[Fit]:

@@ -109,6 +109,12 @@ def ask(context: Context, entry: Entry, *, fits: bool) -> Reply | None:
     return None if fits and (isinstance(reply, Deny) or reply.reason in HOPELESS) else reply
 
 
+def is_queued_there(context: Context, request: Request) -> bool:
+    """Return whether the Hub's scheduler keeps a request waiting."""
+    forwarded = context.state.entries[request.id].forwarded
+    return forwarded is not None and isinstance(forwarded.reply, Queued) and not _is_silent(context)
+
+
 def with_hubs_place(queued: Queued, word: Obstacle) -> Queued:
     """Return a request's answer with its place among other users' requests."""
     place = queued.place and queued.place + word.others_ahead
@@ -141,7 +147,8 @@ def flush(context: Context) -> None:
         ):
             _forward(context, entry)
     report = _report(context)
-    is_due = report.readings and now - state.uplink.reported_at >= REPEAT_SECONDS
+    is_needed = report.readings or any(entry.forwarded for entry in state.entries.values())
+    is_due = is_needed and now - state.uplink.reported_at >= REPEAT_SECONDS
     if is_due or replace(report, ram=state.uplink.report.ram) != state.uplink.report:
         state.uplink.report, state.uplink.reported_at = report, now
         _send(context, report)
