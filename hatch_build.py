@@ -14,7 +14,6 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 AGENT = Path("jupyter_gpu_guard/agent")
-SOURCES = (AGENT / "wait_for_room.c", AGENT / "fallbacks.c", AGENT / "injection.c")
 # PyTorch's exceptions pass through its frames.
 FLAGS = ("-O2", "-Wall", "-shared", "-fPIC", "-fexceptions", "-pthread", "-Wl,-Bsymbolic")
 
@@ -26,8 +25,9 @@ class NativePart(BuildHookInterface):
         if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
             return
         compiler = shlex.split(os.environ.get("CC") or "cc")
+        sources = sorted(str(AGENT / path.name) for path in Path(self.root, AGENT).glob("*.c"))
         try:
-            command = [*compiler, *FLAGS, "-o", str(library), *map(str, SOURCES), "-ldl"]
+            command = [*compiler, *FLAGS, "-o", str(library), *sources, "-ldl"]
             subprocess.run(command, cwd=self.root, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"Allocations will not wait for room: {error}")

@@ -88,7 +88,7 @@ set_up() {
   # A link instead of pip's copy, so that each new build is picked up. pip must not write through it.
   local installed=.venv/share/jupyter/labextensions/jupyter-gpu-guard
   rm -rf "$installed"
-  once package "$(cat pyproject.toml hatch_build.py jupyter_gpu_guard/agent/*.c)" \
+  once package "$(cat pyproject.toml hatch_build.py jupyter_gpu_guard/agent/*.[ch])" \
     pip install --quiet --editable .
   rm -rf "$installed"
   ln -s "$PWD/jupyter_gpu_guard/labextension" "$installed"

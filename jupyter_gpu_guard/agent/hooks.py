@@ -18,7 +18,7 @@ class Hooks:
     """Hooks each framework once it has been imported."""
 
     def __init__(self, first_use: FirstUse) -> None:
-        #: ``wait_for_room.c``. Without it, no allocation waits.
+        #: The native part. Without it, no allocation waits.
         self.native: Any = None
         #: Whether its allocations wait, for each framework for which that has been tried.
         self.can_wait: dict[str, bool] = {}

@@ -9,7 +9,8 @@
 #include <stdbool.h>
 #include <stdlib.h>
 
-bool join_guard(const char *name), attach(void); /* In wait_for_room.c. */
+bool join_guard(const char *name); /* In wait_for_room.c. */
+bool attach(void);                 /* In allocator_hooks.c. */
 
 /* It gets `library`, this file's path. Only an interrupt comes out of it. */
 static const char START[] =

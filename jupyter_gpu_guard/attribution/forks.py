@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from .processes import Process
+from .processes import Process, open_files
 
 # Linux sets this flag at fork and clears it at exec.
 _FORKED_WITHOUT_EXEC = 0x40
@@ -27,13 +27,9 @@ def orphaned_forks(
 
 def cuda_devices(pid: int, device_files: Collection[str]) -> set[str]:
     """Return the device files that a process holds through CUDA, which monitors do not load."""
-    held = set()
     with suppress(OSError):
-        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-            with suppress(OSError):
-                target = descriptor.readlink()
-                if target.parent.name == "dev" and target.name in device_files:
-                    held.add(target.name)
+        held = {path.name for path in open_files(pid) if path.parent.name == "dev"}
+        held.intersection_update(device_files)
         if held and b"libcuda.so" in Path(f"/proc/{pid}/maps").read_bytes():
             return held
     return set()

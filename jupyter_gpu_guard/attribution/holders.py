@@ -50,14 +50,17 @@ def _reach(owner: Owner, members: Sequence[Process]) -> tuple[Reach, ...]:
         return ()  # The server is a kernel's child.
     if is_outside_kernel(owner):
         return "agent", "signal", "outside"
-    is_kernel = owner.kind == "process" and owner.head and owner.head.program.connection_file
-    return ("agent", "signal") if is_kernel else ("signal",)
+    return ("agent", "signal") if _is_kernel_of_another_program(owner) else ("signal",)
+
+
+def _is_kernel_of_another_program(owner: Owner) -> bool:
+    return owner.kind == "process" and bool(owner.head and owner.head.program.connection_file)
 
 
 def _started_in(account: Account) -> set[Process]:
     """Return the GPU processes that were started in a terminal or in an outside kernel."""
     owner = account.owner
-    is_kernel = owner.kind == "process" and owner.head and owner.head.program.connection_file
+    is_kernel = _is_kernel_of_another_program(owner)
     if not (is_kernel or owner.kind == "terminal"):
         return set()
     on_gpu = account.processes()

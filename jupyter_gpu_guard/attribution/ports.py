@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 
 import psutil
 
 from .listening import listening_ports
-from .processes import Process
+from .processes import Process, open_files
 
 _SCAN_EVERY_SECONDS = 30
+#: Returns ``listening_ports``, which are read once for all kernels.
+_Listening = Callable[[], Mapping[int, int]]
 
 
 class Listeners:
@@ -31,21 +32,21 @@ class Listeners:
 
         ``kernels`` has each one's number of own ports, and a count that its cells change.
         """
-        known, self._seen = self._seen, {}
+        known, self._seen, listening = self._seen, {}, cache(listening_ports)
         for key, (own_ports, use_count) in kernels.items():
             stamp = use_count, time.monotonic() // _SCAN_EVERY_SECONDS
             if key in scrutinize or key not in known or known[key][0] != stamp:
-                known[key] = stamp, _listens_on_more(members.get(key, ()), own_ports)
+                known[key] = stamp, _listens_on_more(members.get(key, ()), own_ports, listening)
             self._seen[key] = known[key]
         return frozenset(key for key, (_, serves) in self._seen.items() if serves)
 
 
-def _listens_on_more(members: Sequence[Process], own_ports: int) -> bool:
+def _listens_on_more(members: Sequence[Process], own_ports: int, listening: _Listening) -> bool:
     """Return whether they listen on more than ``own_ports`` ports, or that cannot be told."""
     ports: set[int] = set()
     for process in members:
         try:
-            ports.update(_ports_of(process.unverified_handle))
+            ports.update(_ports_of(process.unverified_handle, listening))
         except psutil.NoSuchProcess:
             continue
         except psutil.AccessDenied:
@@ -53,16 +54,10 @@ def _listens_on_more(members: Sequence[Process], own_ports: int) -> bool:
     return len(ports) > own_ports
 
 
-def _ports_of(process: psutil.Process) -> list[int]:
+def _ports_of(process: psutil.Process, listening: _Listening) -> list[int]:
     try:
-        ports = {f"socket:[{inode}]": port for inode, port in listening_ports().items()}
-        return [ports[target] for target in _open_files(process.pid) if target in ports]
+        ports = {f"socket:[{inode}]": port for inode, port in listening().items()}
+        return [ports[name] for name in map(str, open_files(process.pid)) if name in ports]
     except OSError:  # psutil is slower, but works on any system and says what is wrong.
         connections = process.net_connections("tcp")
         return [c.laddr.port for c in connections if c.status == psutil.CONN_LISTEN and c.laddr]
-
-
-def _open_files(pid: int) -> Iterator[str]:
-    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-        with suppress(FileNotFoundError):  # It has been closed meanwhile.
-            yield str(descriptor.readlink())

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -194,3 +194,10 @@ def _thread_group(thread_id: int) -> int:
         if match := re.search(rb"^Tgid:\s*(\d+)", status, re.M):
             return int(match[1])
     return thread_id
+
+
+def open_files(pid: int) -> Iterator[Path]:
+    """Yield what a process's descriptors lead to. It raises ``OSError`` where that is not told."""
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # It has been closed meanwhile.
+            yield descriptor.readlink()

@@ -34,6 +34,6 @@ def watch(settings: tuple[str, ...]) -> None:
 
 async def _watch(settings: GpuGuardSettings) -> None:
     async with headless_guard(NoKernels(), settings) as (guard, _):
-        turns = "on" if (await guard.preferences()).take_turns else "off"
+        turns = "on" if (await guard.effective_preferences()).take_turns else "off"
         LOG.info("GPU Guard: watching for kernels that have no guard. Taking turns is %s.", turns)
         await guard.outside.adopt_all()

@@ -77,7 +77,7 @@ async def kernel_status(guard: Guard, kernel_id: str) -> KernelStatus:
 async def change_kernel(guard: Guard, kernel_id: str, changes: dict[str, Any]) -> KernelStatus:
     """Apply the changes to a kernel's choices and notices, and return the kernel."""
     kernel = await guard.registry.find(kernel_id)
-    guard.user_choices.check_unlocked(changes)
+    guard.preferences.check_unlocked(changes)
     seen = changes.pop("warning_seen", None)
     dismissed = changes.pop("diagnosis_dismissed", None)
     if explanation := changes.pop("explanation_dismissed", None):

@@ -98,7 +98,7 @@ class Guard:
         #: To be called when the state has changed between two readings.
         self.changed: Signal[[]] = Signal(log)
         tasks = self.tasks = Tasks(log)
-        preferences = self.user_choices = Preferences(settings)
+        preferences = self.preferences = Preferences(settings)
         registry = self.registry = KernelRegistry(source, preferences, tasks)
         self_tests = self._self_tests = DriverSelfTests(self.changed)
         scheduler = self.scheduler = Client(tasks)
@@ -267,38 +267,38 @@ class Guard:
 
     def choices_for(self, notebook: Path) -> Choices:
         """Return what the user has chosen for a notebook, and its last peaks."""
-        return self.user_choices.of_notebook(notebook)
+        return self.preferences.of_notebook(notebook)
 
-    async def preferences(self) -> EffectivePreferences:
+    async def effective_preferences(self) -> EffectivePreferences:
         """Return the user's choices for all notebooks, as they are in force."""
-        await self.user_choices.refresh()
+        await self.preferences.refresh()
         return EffectivePreferences(
             version=__version__,
-            allow_park=self.user_choices.in_force("allow_park"),
-            grow_on_demand=self.user_choices.in_force("grow_on_demand"),
-            take_turns=self.user_choices.in_force("take_turns"),
-            park_consent=self.user_choices.consents_to_parking(),
+            allow_park=self.preferences.in_force("allow_park"),
+            grow_on_demand=self.preferences.in_force("grow_on_demand"),
+            take_turns=self.preferences.in_force("take_turns"),
+            park_consent=self.preferences.consents_to_parking(),
             pin_timeout=self.pin_timeout,
-            locked=tuple(self.user_choices.locked()),
+            locked=tuple(self.preferences.locked()),
             park_proof=self._self_tests.summary(self.latest),
             idle_policy=self._idle.describe(self.latest),
         )
 
     async def change_preferences(self, changes: dict[str, bool]) -> EffectivePreferences:
         """Store the changes, apply them to the running kernels, and return the preferences."""
-        await self.user_choices.change(changes)
+        await self.preferences.change(changes)
         self.changed()
         if changes.get("allow_park") or changes.get("park_consent"):
             self.tasks.start(self._by_driver.run_self_test())
         if changes.keys() & {"grow_on_demand", "take_turns"}:
             await self._apply_preferences()
-        return await self.preferences()
+        return await self.effective_preferences()
 
     def follow_hub(self, *, take_turns: bool, pin_timeout: float | None) -> None:
         """Follow a Hub admin's choices. Only this server's setting overrules the one for turns."""
         self._evictor.pin_timeout = pin_timeout
-        if take_turns != self.user_choices.hub_takes_turns:
-            self.user_choices.hub_takes_turns = take_turns
+        if take_turns != self.preferences.hub_takes_turns:
+            self.preferences.hub_takes_turns = take_turns
             self.changed()
             self.tasks.start(self._apply_preferences())
 
@@ -306,7 +306,7 @@ class Guard:
         """Keep a notebook's choices through a rename, also while it is closed."""
         at = self.registry.source.notebook_at
         with suppress(RefusedError):
-            await self.user_choices.move(at(source), at(target) if target else None)
+            await self.preferences.move(at(source), at(target) if target else None)
 
     async def _apply_preferences(self) -> None:
         placing = map(self.placement.apply, self.registry.kernels.values())

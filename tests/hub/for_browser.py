@@ -41,7 +41,9 @@ def serve_turns(unix_users):
         announce(hub, servers)
         for line in sys.stdin:
             role, code, how = json.loads(line)
-            getattr(notebooks[role], how)(*filter(None, [code]))
+            cell = getattr(notebooks[role], how)(*filter(None, [code]))
+            if how == "start":
+                notebooks[role].wait(cell, until=lambda cell: cell.messages)
             print("{}", flush=True)
 
 

@@ -187,7 +187,7 @@ class SelfTest:
             return
         # The driver's own test has a context too, and so goes before the kernel.
         await self._guard.change_preferences({"allow_park": True})
-        while (await self._guard.preferences()).park_proof == "testing":  # noqa: ASYNC110
+        while (await self._guard.effective_preferences()).park_proof == "testing":  # noqa: ASYNC110
             await asyncio.sleep(0.1)
         await self._in_a_kernel(gpu, selection, {_BY_DRIVER: check})
 

@@ -44,8 +44,8 @@ class RoomMaker:
         short = [fit for fit in fits if fit.reason == "busy"]
         # Its own report has its options, and the host's RAM.
         own_poll = state.connections[entry.connection].report.poll
-        is_settled = not self._evicting and min(own_poll, self._oldest_answer) == state.poll
-        if not is_settled and (reason := self._why_unsettled(entry, short, own_poll)):
+        is_all_read = not self._evicting and min(own_poll, self._oldest_answer) == state.poll
+        if not is_all_read and (reason := self._why_unsettled(entry, short, own_poll)):
             return reason
         if self._has_options and any(self._evict(entry, fit) for fit in short):
             return "evicting"

@@ -218,19 +218,19 @@ class Scheduler:
 
     def _plan_and_tell(self) -> None:
         """Decide for the requests on the GPUs that have changed, and pass the news on."""
-        context, waiting = self._context, self.waiting()
+        context = self._context
         if context.changed:
+            waiting = [entry for entry in self.state.entries.values() if entry.is_waiting]
             gpus = _linked_to(context.changed, waiting)
             reservations.follow_use(context, gpus)
-            there = [entry for entry in waiting if not gpus.keys().isdisjoint(entry.request.sizes)]
-            Decisions(context, gpus, there).make()
-            waiting = [entry for entry in waiting if isinstance(entry.reply, Queued)]
-            self._tidy(gpus, waiting)
+            there = (entry for entry in waiting if not gpus.keys().isdisjoint(entry.request.sizes))
+            Decisions(context, gpus, context.in_order(there)).make()
+            self._tidy(gpus, [entry for entry in waiting if isinstance(entry.reply, Queued)])
             context.to_tell |= gpus
         if context.policy.is_shared:
             statuses.tell_users(context, context.to_tell)
         else:
-            statuses.tell_one_user(context, waiting)
+            statuses.tell_one_user(context, self.waiting())
         context.changed, context.to_tell = {}, {}
         uplink.flush(context)
 

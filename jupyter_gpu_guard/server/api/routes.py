@@ -146,7 +146,7 @@ async def get_doctor(call: Call) -> DoctorReport:
 
 async def get_preferences(call: Call) -> EffectivePreferences:
     """Return the user's choices for all notebooks, and the server's version."""
-    return await call.guard.preferences()
+    return await call.guard.effective_preferences()
 
 
 async def change_preferences(call: Call, body: PreferencesChange) -> EffectivePreferences:
@@ -156,7 +156,7 @@ async def change_preferences(call: Call, body: PreferencesChange) -> EffectivePr
 
 async def get_scripts(call: Call) -> ScriptTurns:
     """Return what `jupyter gpu-guard run` needs to have its command take turns here."""
-    await call.guard.preferences()  # Another server may have changed them.
+    await call.guard.effective_preferences()  # Another server may have changed them.
     return ScriptTurns(call.guard.script_socket())
 
 

@@ -65,14 +65,18 @@ async def answer(
 ) -> tuple[int, str | bytes]:
     """Return the status and the JSON with which to answer a request."""
     path = request.path.partition(f"{API_ROOT}/")[2]
-    by_method = {route.method.upper(): route for route in routes if route.pattern.fullmatch(path)}
+    by_method = {
+        route.method.upper(): (route, [unquote(group) for group in match.groups()])
+        for route in routes
+        if (match := route.pattern.fullmatch(path))
+    }
     if not by_method:
         return 404, to_json(Error("There is no such route."))
     if request.method not in by_method:
         return 405, to_json(Error(f"This route takes {' and '.join(by_method)}."))
     call = Call(guard, user, request.arguments)
     try:
-        value = await _handle(by_method[request.method], call, path, request.body)
+        value = await _handle(*by_method[request.method], call, path, request.body)
     except BadRequestError as error:
         return 400, to_json(Error(str(error), "bad_request"))
     except GoneError as error:
@@ -82,10 +86,10 @@ async def answer(
     return 200, guard.encoder.encode(value) if isinstance(value, State) else to_json(value)
 
 
-async def _handle(route: Route, call: Call, path: str, content: bytes) -> object:
-    match, other_guards = route.pattern.fullmatch(path), call.guard.other_guards
-    assert match
-    parameters = [unquote(group) for group in match.groups()]
+async def _handle(
+    route: Route, parameters: Sequence[str], call: Call, path: str, content: bytes
+) -> object:
+    other_guards = call.guard.other_guards
     if parameters and await other_guards.have(parameters[0]):  # It is another guard's kernel.
         return await other_guards.forward(parameters[0], route.method, path, content)
     if route.body_type:
