@@ -119,9 +119,10 @@ export class Lab {
     await this._restored();
   }
 
+  /** A holder's row, and not the one that it may have among those who wait. */
   row(label: string): Locator {
     const name = this._page.locator('.jp-GpuGuard-name').getByText(label, { exact: true });
-    return this.panel.locator('.jp-GpuGuard-row').filter({ has: name });
+    return this.panel.locator('[data-holder]').filter({ has: name });
   }
 
   toast(text: string | RegExp): Locator {
