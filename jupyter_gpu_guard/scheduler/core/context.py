@@ -44,9 +44,10 @@ class Context:
 
     def touch(self, gpus: Iterable[str], *, forget_pictures: bool = False) -> None:
         """Have these GPUs' queues planned again."""
-        for gpu in gpus:
-            self.changed[gpu] = None
-            if forget_pictures:
+        touched = dict.fromkeys(gpus)
+        self.changed |= touched
+        if forget_pictures:
+            for gpu in touched:
                 self._pictures.pop(gpu, None)
 
     def poll(self, gpus: Iterable[str]) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -168,9 +169,9 @@ class Scheduler:
         elif connection.unanswered and report.poll >= connection.unanswered[0]:
             connection.unanswered = connection.status.poll, context.now
         context.index(connection)
-        for entry in self.state.entries.values():
-            if entry.connection == connection.id:
-                context.touch(entry.request.sizes)  # It may not have been able to read them.
+        own = [entry for entry in self.state.entries.values() if entry.connection == connection.id]
+        # It may not have been able to read these.
+        context.touch(chain.from_iterable(entry.request.sizes for entry in own))
 
     def _remove(self, entry: Entry) -> None:
         context, request = self._context, entry.request
@@ -219,18 +220,19 @@ class Scheduler:
     def _plan_and_tell(self) -> None:
         """Decide for the requests on the GPUs that have changed, and pass the news on."""
         context = self._context
+        waiting = [entry for entry in self.state.entries.values() if entry.is_waiting]
         if context.changed:
-            waiting = [entry for entry in self.state.entries.values() if entry.is_waiting]
             gpus = _linked_to(context.changed, waiting)
             reservations.follow_use(context, gpus)
-            there = (entry for entry in waiting if not gpus.keys().isdisjoint(entry.request.sizes))
+            there = [entry for entry in waiting if not gpus.keys().isdisjoint(entry.request.sizes)]
             Decisions(context, gpus, context.in_order(there)).make()
-            self._tidy(gpus, [entry for entry in waiting if isinstance(entry.reply, Queued)])
+            waiting = [entry for entry in waiting if isinstance(entry.reply, Queued)]
+            self._tidy(gpus, waiting)
             context.to_tell |= gpus
         if context.policy.is_shared:
             statuses.tell_users(context, context.to_tell)
         else:
-            statuses.tell_one_user(context, self.waiting())
+            statuses.tell_one_user(context, context.in_order(waiting))
         context.changed, context.to_tell = {}, {}
         uplink.flush(context)
 
