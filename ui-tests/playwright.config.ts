@@ -16,14 +16,15 @@ function launchOptions(...args: string[]) {
 
 /** A test's page is gone before optimizing its code, or collecting its garbage, has paid off. */
 const SHORT_LIVED = '--js-flags=--max-opt=1 --min-semi-space-size=64 --initial-old-space-size=512';
+const FOR_TESTS = { launchOptions: launchOptions(SHORT_LIVED) };
 
 export default defineConfig({
   outputDir: 'test-results',
   reporter: 'list',
   forbidOnly: !!process.env.CI,
   fullyParallel: true,
-  // Each has a browser whose caches start cold, and scripts/test runs pytest beside them.
-  workers: 2,
+  // Enough to keep two cores busy. Each has a browser whose caches start cold.
+  workers: 3,
   // Generous, because they only bound a wait for a condition.
   timeout: 180_000,
   expect: { timeout: 30_000 },
@@ -34,7 +35,9 @@ export default defineConfig({
     launchOptions: launchOptions()
   },
   projects: [
-    { name: 'tests', testMatch: '*.spec.ts', use: { launchOptions: launchOptions(SHORT_LIVED) } },
+    // These are the longest. Run last, they would leave a core idle.
+    { name: 'hub', testMatch: 'hub/*.spec.ts', use: FOR_TESTS },
+    { name: 'tests', testMatch: '*.spec.ts', testIgnore: 'hub/*', use: FOR_TESTS },
     { name: 'installed', testMatch: 'installed.ts' },
     { name: 'benchmark', testMatch: 'smoothness.ts' },
     { name: 'screenshots', testMatch: 'screenshots.ts' }
