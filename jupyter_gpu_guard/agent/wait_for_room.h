@@ -7,7 +7,7 @@ enum { CURRENT = -1, MOST_DEVICES = 64 };
 int wait_for_room(int device, size_t size, int attempt, bool has_fallback);
 void end_turn(int connection);
 
-/* The process is the user's, so these names stay inside the library. */
+/* These names stay inside the library, so that they cannot clash with the user's libraries'. */
 #pragma GCC visibility push(hidden)
 
 long long now_ms(void);

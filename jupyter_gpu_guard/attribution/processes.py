@@ -197,7 +197,7 @@ def _thread_group(thread_id: int) -> int:
 
 
 def open_files(pid: int) -> Iterator[Path]:
-    """Yield what a process's descriptors lead to. It raises ``OSError`` where that is not told."""
+    """Yield what a process's descriptors lead to. It raises ``OSError`` if /proc does not say."""
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):  # It has been closed meanwhile.
             yield descriptor.readlink()

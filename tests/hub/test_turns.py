@@ -84,7 +84,7 @@ def told(notebook, place):
     eventually(lambda: place in str(notebook.info()["wait"]))
 
 
-@pytest.mark.timeout(0)  # It fails by itself at a standstill.
+@pytest.mark.timeout(900)  # Only for an endless loop. It notices a standstill by itself.
 def test_a_day_of_work(hub, servers):
     hub.nodes["node-1"].vacate()
     leave_free(hub.nodes["node-1"], day.CARD_BYTES)

@@ -239,6 +239,63 @@ def test_two_cells_do_not_each_sit_on_room_of_the_gpu_that_the_other_waits_for(w
     assert GRANTED in (first.outcome, second.outcome)
 
 
+def test_a_cell_keeps_its_room_on_one_gpu_while_it_allocates_on_another(world):
+    first, second = job(world, "first"), job(world, "second")
+    first.ask(20, "peak")
+    peak, allocation = second.ask(20, "peak"), first.ask(1, "allocation", gpus=[GPUS[1]])
+    assert (allocation.outcome, peak.outcome[0]) == (GRANTED, "Queued")
+
+
+def test_a_cell_is_not_kept_waiting_by_another_reservation_of_its_own(world):
+    queued = job(world, "queued")
+    queued.ask(8, "notebook")
+    queued.ask(6, "peak")
+    world.kernel("intruder", 17, pinned=True)
+    assert queued.ask(4, "allocation").outcome == GRANTED
+
+
+@pytest.mark.parametrize("hub", [False, True])
+def test_a_job_that_the_first_waits_for_is_denied_when_the_host_has_no_ram_for_it(hub):
+    world = World(hub=hub, ram=16)
+    world.kernel("idle", 10)
+    older, younger = job(world, "older", 0), job(world, "younger", 14)
+    older.ask(8, "peak")
+    allocation = younger.ask(1, "allocation")
+    world.wait(4)
+    assert allocation.outcome == ("Deny", "stuck")
+
+
+def test_a_job_grows_when_its_users_older_cell_needs_it_to_end_and_the_hub_evicts_nobody():
+    world = World(hub=True, take_turns=False)
+    world.kernel("another user's", 10)
+    older = job(world, "older", 0)
+    world.kernel("idle", 6, guard=older.guard)
+    younger = world.kernel("younger", 4, "busy", guard=older.guard)
+    older.ask(12, "cell")
+    growth = younger.ask(0, "growth", is_under_way=True)
+    world.wait(2)
+    assert growth.outcome == GRANTED
+
+
+def test_a_job_over_its_budget_is_not_kept_behind_one_that_waits_for_its_growth():
+    world = World(hub=True, budget=4)
+    over, under = job(world, "over", 6), job(world, "under")
+    world.kernel("pinned", 14, pinned=True)
+    over.ask(0, "growth")
+    under.ask(2, "peak")
+    allocation = over.ask(2, "allocation")
+    world.wait(2)
+    assert allocation.outcome == GRANTED
+
+
+def test_a_caller_with_a_fallback_does_not_pass_an_older_allocation(world):
+    job(world, "trainer", 14)
+    older = job(world, "older")
+    younger = world.kernel("younger", 1, "busy", guard=older.guard)
+    older.ask(10, "allocation")
+    assert younger.ask(6, "allocation", timeout=0).outcome[0] == "Deny"
+
+
 @pytest.mark.parametrize(("gib", "kind"), [(0, "growth"), (1, "allocation")])
 def test_a_job_is_not_kept_behind_its_users_older_one_while_another_users_waits_too(gib, kind):
     world = World(hub=True)

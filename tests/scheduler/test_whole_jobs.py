@@ -93,7 +93,8 @@ def disturb(world, outsider, chance):
 @pytest.mark.parametrize("hub", [False, True], ids=["one user", "hub"])
 @pytest.mark.parametrize("seed", range(10))
 def test_every_job_ends(hub, seed):
-    world, chance = World(hub=hub), random.Random(seed)
+    chance = random.Random(seed)
+    world = World(hub=hub, budget=chance.choice([None, 4]))
     guards = [world.guard(user) for user in ("abc" if hub else "aa")]
     for guard in guards:
         guard.uses_grants = False

@@ -5,7 +5,7 @@ from support.day import CARD_BYTES, Day
 from support.turns import leave_free, turns_taken
 
 
-@pytest.mark.timeout(0)  # It fails by itself at a standstill.
+@pytest.mark.timeout(900)  # Only for an endless loop. It notices a standstill by itself.
 def test_a_day_of_work(server):
     leave_free(server.simulator, CARD_BYTES)
     Day([server], seed=4).live_through()

@@ -17,6 +17,8 @@ from .state import Entry
 
 #: What a request waits for, or else what it is granted.
 _Outcome = Queued | Sizes
+#: A Hub's other users have nothing to do with these.
+_OWN_REASONS = (*PASSING, "quiet", "too_large", "deadlock")
 
 
 class Decisions:
@@ -30,11 +32,11 @@ class Decisions:
         allocations = [request for request in waiting if request.kind == "allocation"]
         self._queues = {gpu: GpuQueue(one.totals, ready) for gpu, one in self._pictures.items()}
         reserved = (
-            (self._queues[gpu], request, size)
+            (gpu, request, size)
             for gpu, picture in self._pictures.items()
             for request, size in reservations.counted_on(context, gpu, picture)
         )
-        reserve_all(reserved, allocations)
+        reserve_all(self._queues, reserved, allocations)
         room = self._room = RoomMaker(context, self._pictures, waiting)
         #: By GPU, the latest poll whose reading is believed. The first of a Hub's users may lie.
         self._read = {gpu: picture.poll for gpu, picture in self._pictures.items()}
@@ -121,8 +123,7 @@ class Decisions:
     def _with_hub(self, entry: Entry, fits: list[Fit], queued: Queued | None) -> _Outcome:
         """Return what becomes of a request, given this scheduler's answer and the Hub's."""
         request = entry.request
-        #: Other users have nothing to do with it.
-        own = queued if queued and queued.reason in (*PASSING, "quiet", "too_large") else None
+        own = queued if queued and queued.reason in _OWN_REASONS else None
         if own and not entry.forwarded:
             return own
         word = uplink.ask(self._context, entry, fits=queued is None)
@@ -156,20 +157,32 @@ class Decisions:
         replies.queue(context, entry, queued)
         is_skipped = queued.reason in (HOPELESS if self._skips_hopeless else ("too_large",))
         if fits and request.ready and request.has_place and entry.is_waiting and not is_skipped:
-            awaits = room.stalled if room.stalled and self._lets_jobs_pass(request) else ()
+            awaits = self._stalled_that_pass(request) if room.stalled else ()
+            if queued.reason == "growth":  # A budget can put the job that it waits for behind it.
+                awaits = {*awaits, queued.holders[0].id} if queued.holders else awaits
             for fit in fits:
                 fit.queue.join(request, fit, awaits)
             if self._growers.entries and queued.reason not in PASSING:
                 self._stop_growth_after(entry)
 
     def _lets_jobs_pass(self, request: Request, also: str | None = None) -> bool:
-        """Return whether a request that waits must not hold back the jobs that are under way.
+        """Return whether a request that waits must not hold back stalled jobs, or ``also``'s.
 
         It may need them to end. On a Hub, only the Hub's scheduler knows which of other users' jobs
         wait too, so holding them back is left to it.
         """
         is_left_to_hub = uplink.is_queued_there(self._context, request)
         return is_left_to_hub or self._room.needs_stalled(request, also)
+
+    def _stalled_that_pass(self, request: Request) -> Collection[str | None]:
+        """Return the stalled holders whose allocations need not wait behind a request."""
+        if self._room.needs_stalled(request):
+            return self._room.stalled
+        if not uplink.is_queued_there(self._context, request):
+            return ()
+        # What goes now or never is not forwarded, so the Hub could not hold it back.
+        never_waits = {e.request.holder for e in self._entries if e.request.timeout == 0}
+        return self._room.stalled - never_waits
 
     def _grant(self, entry: Entry, sizes: Sizes) -> None:
         replies.grant(self._context, entry, sizes)

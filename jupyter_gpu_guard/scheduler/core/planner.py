@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from itertools import accumulate
 from operator import attrgetter
@@ -105,7 +106,7 @@ class GpuQueue:
         elif request.kind == "command":
             self._for_commands += size
         if request.kind in _KEPT_KINDS and request.holder:
-            self._kept_for[request.holder] = size
+            self._kept_for[request.holder] = self._kept_for.get(request.holder, 0) + size
 
     def room_for(self, holder: str | None) -> int:
         """Return what is free, and not reserved for another than this holder."""
@@ -182,7 +183,9 @@ class GpuQueue:
 
 
 def reserve_all(
-    reserved: Iterable[tuple[GpuQueue, Request, int]], allocations: Iterable[Request]
+    queues: Mapping[str, GpuQueue],
+    reserved: Iterable[tuple[str, Request, int]],
+    allocations: Iterable[Request],
 ) -> None:
     """Take reservations off their GPUs' free memory. ``allocations`` are those that wait, in order.
 
@@ -190,18 +193,26 @@ def reserve_all(
     sit on what another cell needs to end. The room may have proved too little, or it may be gone:
     taken by a program that does not ask, or granted twice while a Hub was silent.
     """
-    waiters = {allocation.holder: allocation for allocation in allocations if allocation.holder}
-    kept: dict[str, list[tuple[GpuQueue, Request, int]]] = {}
-    for queue, request, size in reserved:
-        if request.kind in _KEPT_KINDS and request.holder and request.holder in waiters:
-            kept.setdefault(request.holder, []).append((queue, request, size))
+    wanted: dict[str | None, Counter[str]] = defaultdict(Counter)
+    for allocation in allocations:
+        wanted[allocation.holder] |= Counter(allocation.sizes)
+    kept: dict[str | None, dict[str, list[tuple[Request, int]]]] = defaultdict(dict)
+    for gpu, request, size in reserved:
+        if request.kind in _KEPT_KINDS and request.holder and request.holder in wanted:
+            kept[request.holder].setdefault(gpu, []).append((request, size))
         else:
-            queue.reserve(request, size)
-    for holder, allocation in waiters.items():
-        left = [(q, one, min(size, max(q.free, 0))) for q, one, size in kept.get(holder, ())]
-        if any(size >= allocation.sizes.get(queue.gpu, math.inf) for queue, _, size in left):
-            for queue, request, size in left:
-                queue.reserve(request, size)
+            queues[gpu].reserve(request, size)
+
+    for holder, sizes in wanted.items():
+        is_held_up = any(gpu in queues and sizes[gpu] > queues[gpu].free for gpu in sizes)
+        for gpu, own in kept[holder].items():
+            queue = queues[gpu]
+            if gpu in sizes:
+                keeps = sizes[gpu] <= min(sum(size for _, size in own), queue.free)
+            else:  # It waits for another GPU, so only an allocation here can be in a cycle with it.
+                keeps = not (is_held_up and any(gpu in others for others in wanted.values()))
+            for request, size in own if keeps else ():
+                queue.reserve(request, min(size, max(queue.free, 0)))
 
 
 def fits_of(request: Request, queues: Mapping[str, GpuQueue]) -> list[Fit]:

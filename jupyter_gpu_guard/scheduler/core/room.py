@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 from ...model import CONTEXT_BYTES
-from . import evictions
+from . import evictions, uplink
 from .context import Context
 from .messages import Reason, Request
 from .picture import Picture
-from .planner import Fit, GpuQueue
+from .planner import Fit, GpuQueue, Totals
 from .state import Entry
 
 
@@ -27,8 +27,8 @@ class RoomMaker:
         self._beside_stalled = {gpu: _beside(one, self.stalled) for gpu, one in pictures.items()}
         self._evicting = {eviction.gpu for eviction in context.state.evictions.values()}
         self._evicting.update(gpu for gpu, picture in pictures.items() if picture.is_evicting)
-        #: The most that evictions could free, by GPU and by the connection that they are for.
-        self._evictable: dict[tuple[str, int], int] = {}
+        #: The most that evictions could free, by GPU, the host's RAM and who is left out.
+        self._evictable: dict[tuple[str, float, str | None], int] = {}
         #: By GPU, the latest poll that has a reading and that all who take turns have answered.
         self.answered = {
             gpu: min(picture.poll, context.answered_poll(gpu)) for gpu, picture in pictures.items()
@@ -60,13 +60,9 @@ class RoomMaker:
     def needs_no_other_user(self, entry: Entry, fit: Fit) -> bool:
         """Return whether the end of the user's own work and their own evictions would be enough."""
         request, gpu, totals = entry.request, fit.queue.gpu, fit.queue.totals
-        own_work = sum(
-            size
-            for holder, size in totals.working.items()
-            if holder != request.holder and totals.by_id[holder].is_own
-        )
-        rest = fit.size - totals.reading.free - own_work
-        return self._could_evict(request, gpu, self._pictures[gpu], rest)
+        picture = self._pictures[gpu]
+        rest = fit.size - _beside(picture, {request.holder, *_not_own(totals)})
+        return self._could_evict(request, gpu, picture, rest)
 
     def lacks_only_host_ram(self, entry: Entry, fit: Fit) -> bool:
         """Return whether a request that is stuck could be met if parks might take any host RAM."""
@@ -86,10 +82,12 @@ class RoomMaker:
 
         Such a request must not hold them back, or all of them would wait for ever.
         """
-        lacking = []
+        lacking, has_no_help = [], uplink.is_given_up_there(self._context, request)
         for gpu, size in request.sizes.items():
             if picture := self._pictures.get(gpu):
                 rest = size - self._beside_stalled[gpu]
+                if has_no_help:  # What looks from here like others' work is not going to end.
+                    rest = size - _beside(picture, {*self.stalled, *_not_own(picture.totals)})
                 if also not in self.stalled:
                     rest += picture.totals.working.get(also, 0)
                 is_short = not self._could_evict(request, gpu, picture, rest)
@@ -101,9 +99,10 @@ class RoomMaker:
         shared = picture.shared
         if not 0 < size <= shared.most(request.holder):
             return size <= 0
-        entry = self._context.state.entries[request.id]
-        if (key := (gpu, entry.connection)) not in self._evictable:
-            choices = shared.most_of(shared.most(None), set(), self._host_bytes(entry, gpu))
+        host_bytes = self._host_bytes(self._context.state.entries[request.id], gpu)
+        own = request.holder if request.holder in shared.connection_of else None
+        if (key := (gpu, host_bytes, own)) not in self._evictable:
+            choices = shared.most_of(shared.most(own), {own}, host_bytes)
             self._evictable[key] = sum(choice.option.frees for choice in choices)
         return size <= self._evictable[key]
 
@@ -131,16 +130,23 @@ class RoomMaker:
         for among in self._pictures[queue.gpu].candidates_for(connection):
             most = among.most(request.holder)
             if most and (may_be_less or fit.shortfall <= most):
-                # One that is before it in the queue would only come back and go first again,
-                # unless it cannot go before the stalled holders have finished.
-                earlier = (other.holder for other in queue.ahead if not self.needs_stalled(other))
-                spared = {request.holder, *earlier, *queue.about_to_run()}
+                spared = {request.holder, *self._going_first(request, queue), *queue.about_to_run()}
                 choose = among.most_of if request.in_part else among.enough_for
                 if choices := choose(fit.shortfall, spared, self._host_bytes(entry, queue.gpu)):
                     evictions.start_for(context, entry, queue.gpu, choices, among)
                     self._evicting.add(queue.gpu)
                     return True
         return False
+
+    def _going_first(self, request: Request, queue: GpuQueue) -> list[str | None]:
+        """Return the holders before it in the queue, which would only come back if evicted.
+
+        Not so those that cannot go before the stalled holders have finished. A Hub that has given
+        up on one of these takes it for working, and may have them wait for it.
+        """
+        if request.holder in self.stalled and uplink.is_given_up_there(self._context, request):
+            return []
+        return [other.holder for other in queue.ahead if not self.needs_stalled(other)]
 
     def _could_be_met(self, entry: Entry, fit: Fit, host_bytes: float | None = None) -> bool:
         """Return whether a request would fit a GPU once all work there has ended."""
@@ -151,7 +157,9 @@ class RoomMaker:
         if (rest := fit.size - totals.reading.free - working) <= 0:
             return True
         shared = self._pictures[gpu].shared
-        if fit.queue.ahead:  # The host's RAM is judged when it has come to the front.
+        # The host's RAM is judged at the front, which one that the others wait for never reaches.
+        ahead = fit.queue.ahead
+        if ahead and not (holder in self.stalled and any(map(self.needs_stalled, ahead))):
             return rest <= shared.most(holder)
         return bool(shared.enough_for(rest, {holder}, host_bytes or self._host_bytes(entry, gpu)))
 
@@ -220,6 +228,11 @@ class RoomMaker:
         )
         asker = context.state.connections[entry.connection].report
         return context.policy.host_bytes(asker, parked)
+
+
+def _not_own(totals: Totals) -> list[str | None]:
+    """Return the holders that may be working, and are not the user's own kernels."""
+    return [holder for holder in totals.working if not totals.by_id[holder].is_own]
 
 
 def _beside(picture: Picture, stalled: Collection[str | None]) -> int:

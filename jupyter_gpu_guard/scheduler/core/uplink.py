@@ -110,9 +110,21 @@ def ask(context: Context, entry: Entry, *, fits: bool) -> Reply | None:
 
 
 def is_queued_there(context: Context, request: Request) -> bool:
-    """Return whether the Hub's scheduler keeps a request waiting."""
+    """Return whether the Hub's scheduler keeps a request waiting, and later ones behind it."""
+    obstacle = _obstacle(context, request)
+    return isinstance(obstacle, Queued) and obstacle.reason not in HOPELESS
+
+
+def is_given_up_there(context: Context, request: Request) -> bool:
+    """Return whether the Hub's scheduler sees no way to meet a request."""
+    obstacle = _obstacle(context, request)
+    return obstacle is not None and obstacle.reason in HOPELESS
+
+
+def _obstacle(context: Context, request: Request) -> Obstacle | None:
     forwarded = context.state.entries[request.id].forwarded
-    return forwarded is not None and isinstance(forwarded.reply, Queued) and not _is_silent(context)
+    reply = forwarded and forwarded.reply
+    return reply if isinstance(reply, Obstacle) and not _is_silent(context) else None
 
 
 def with_hubs_place(queued: Queued, word: Obstacle) -> Queued:
