@@ -38,6 +38,34 @@ def test_the_longest_idle_is_evicted_and_each_side_hears_only_the_others_name(wo
     assert (credit.other_user, credit.holder) == ("bob", m.Holding("", 0))
 
 
+def test_a_park_is_credited_when_its_room_shows_before_it_has_ended(world):
+    owner = world.kernel("bob", 20)
+    owner.guard.obeys = False
+    asked = world.kernel("ada").ask(8)
+
+    owner.gib, owner.state, owner.is_evicting = 1, "busy", True
+    world.wait(1)
+
+    assert [credit.other_user for credit in asked.reply.evictions] == ["bob"]
+
+
+def test_a_park_is_credited_when_the_askers_own_reading_is_late(world):
+    world.kernel("bob", 20)
+    asker = world.kernel("ada")
+    asker.guard.claimed_free = 4
+    world.kernel("third")
+    asked = asker.ask(8)
+    world.wait(4)
+
+    asker.guard.claimed_free = None
+    world.wait(1)
+
+    assert (asked.outcome[0], [one.other_user for one in asked.reply.evictions]) == (
+        "Grant",
+        ["bob"],
+    )
+
+
 def test_anonymous_users_names_stay_in_the_service():
     world = World(hub=True, anonymize=True)
     owner, asked = world.kernel("bob", 20), world.kernel("ada").ask(8)

@@ -38,6 +38,7 @@ class Kernel:
     last_used: float = 0
     pinned: bool = False
     gpu: str = GPU
+    is_evicting: bool = False
 
     def holding(self, reader):
         is_own = reader is self.guard
@@ -57,6 +58,7 @@ class Kernel:
             doing=f"is {self.state}",
             why_kept="It is pinned." if self.pinned else "",
             is_own=is_own,
+            is_evicting=is_own and self.is_evicting,
             is_other_user=is_other_user,
         )
 

@@ -75,13 +75,20 @@ def finish(context: Context, eviction: Eviction, outcome: Outcome) -> None:
 def credit_unfinished(context: Context, entry: Entry) -> None:
     """Add the evictions that are freeing their memory, since a request goes as soon as it can."""
     for eviction in context.state.evictions.values():
-        picture = context.picture(eviction.gpu)
-        if picture and eviction.request_id == entry.request.id:
-            after = picture.totals.by_id.get(eviction.evict.holder.id)
+        if eviction.request_id == entry.request.id:
+            owner = context.state.connections[eviction.connection]
+            there = (reading for reading in owner.report.readings if reading.uuid == eviction.gpu)
+            by_id = {holding.id: holding for reading in there for holding in reading.holdings}
+            after = by_id.get(eviction.evict.holder.id)
             # Its size may be from an earlier moment than the free memory, so that tells nothing.
             if after is None or after.is_evicting or after.state != "busy":
-                owner = context.state.connections[eviction.connection]
                 entry.evictions += (_as_credited(eviction.evict, owner),)
+
+
+def credit_hubs(entry: Entry) -> None:
+    """Add the evictions that the Hub's scheduler has had carried out for a request."""
+    if entry.forwarded and entry.forwarded.reply:
+        entry.evictions += entry.forwarded.reply.evictions
 
 
 def expire(context: Context) -> None:

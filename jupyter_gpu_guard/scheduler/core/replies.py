@@ -22,7 +22,7 @@ _ROUTINE = ("growth", "peak", "share")
 def grant(context: Context, entry: Entry, sizes: Sizes) -> None:
     """Grant a request."""
     evictions.credit_unfinished(context, entry)
-    _credit_hubs_evictions(entry)
+    evictions.credit_hubs(entry)
     reservations.reserve(context, entry, sizes)
     if entry.reply and (entry.logged or entry.evictions or entry.request.kind not in _ROUTINE):
         context.log(entry, entry.reply)
@@ -42,7 +42,7 @@ def queue(context: Context, entry: Entry, queued: Queued) -> None:
         timed_out = request.timeout is not None and waited >= request.timeout + more
         is_blind = reason == "no_reading" and waited > _BLIND_SECONDS
         if timed_out or is_blind or reason in HOPELESS:
-            _credit_hubs_evictions(entry)
+            evictions.credit_hubs(entry)
             reply = Deny(**asdict(queued), timed_out=timed_out and bool(request.timeout))
     if entry.evictions:
         reply = replace(reply, evictions=entry.evictions)
@@ -58,8 +58,3 @@ def queue(context: Context, entry: Entry, queued: Queued) -> None:
     if isinstance(reply, Deny) or (is_worth_logging and news != entry.logged):
         entry.logged = news
         context.log(entry, reply)
-
-
-def _credit_hubs_evictions(entry: Entry) -> None:
-    if entry.forwarded and entry.forwarded.reply:
-        entry.evictions += entry.forwarded.reply.evictions

@@ -136,6 +136,8 @@ def with_hubs_place(queued: Queued, word: Obstacle) -> Queued:
 def withdraw(context: Context, entry: Entry) -> None:
     """Take a request out of the Hub's queue."""
     if entry.forwarded:
+        if entry.is_waiting:
+            evictions.credit_hubs(entry)
         entry.forwarded = None
         _send(context, Cancel(entry.request.id))
 
@@ -229,6 +231,7 @@ def _reading(picture: Picture, host_bytes: float) -> Reading:
             last_used=holding.last_used,
             options=options,
             is_own=True,
+            is_evicting=holding.is_evicting,
         )
 
     largest = sorted(picture.own_holdings, key=lambda holding: -holding.bytes)[:_MOST_HOLDINGS]
