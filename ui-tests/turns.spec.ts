@@ -37,10 +37,13 @@ test('after one click, notebooks take turns with one quiet line each', async ({
 
   await test.step('an allocation behind a busy notebook shows in its cell and the panel', async () => {
     await a.start(2);
-    const c = await lab.notebook('c.ipynb', [`import torch\n${allocate('x', 2)}\nprint("fits")`]);
+    // No other test has this name, since a shared server's Recent Actions outlast a test.
+    const c = await lab.notebook('late.ipynb', [
+      `import torch\n${allocate('x', 2)}\nprint("fits")`
+    ]);
     await c.start(0);
     await expect(c.cell(0)).toContainText('Waiting for 2 GiB. a.ipynb is running a cell.');
-    await expect(page.locator('.jp-GpuGuard-waiting')).toContainText('c.ipynb');
+    await expect(page.locator('.jp-GpuGuard-waiting')).toContainText('late.ipynb');
     await lab.expectAccessible();
     server.writeFile('done');
     await expect(c.output(0)).toHaveText('fits');
@@ -48,8 +51,10 @@ test('after one click, notebooks take turns with one quiet line each', async ({
   });
 
   await lab.command('gpu-guard:show-journal');
-  await expect(lab.panel.getByText('To make room for c.ipynb')).toBeVisible();
-  await expect(lab.panel.getByText(/^c\.ipynb waits for 2 GiB on GPU 0\. a\.ipynb/)).toBeVisible();
+  await expect(lab.panel.getByText('To make room for late.ipynb')).toBeVisible();
+  await expect(
+    lab.panel.getByText(/^late\.ipynb waits for 2 GiB on GPU 0\. a\.ipynb/)
+  ).toBeVisible();
   await toggle.press('Space');
   await expect(toggle).not.toBeChecked();
 });

@@ -44,11 +44,14 @@ def notebook(owner):
 
 
 @pytest.fixture
-def held(notebook, asker):
+def held(hub, notebook, asker):
     """The owner's idle notebook, as the asker sees it."""
     before = datetime.now(timezone.utc)
     stories.fill_cache(notebook)
-    return stories.askable(asker, used_after=before)
+    shown = stories.askable(asker, used_after=before)
+    # The asker reads the size for itself, and the owner's report may still have an earlier one.
+    eventually(lambda: hub.metric("user_idle_bytes", "owner") == HELD)
+    return shown
 
 
 def test_another_user_appears_by_name_and_total_only(hub, owner, asker, held):
